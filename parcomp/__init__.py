@@ -1,0 +1,1 @@
+"""parcomp: a declarative parallelism compiler for unmodified PyTorch models."""

@@ -1,0 +1,26 @@
+"""Imports Triton where it exists, and decides between a kernel and its twin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:  # Triton has no build for macOS or Windows, where only the twins run.
+    triton = tl = None
+
+__all__ = ["jit", "runs_triton", "tl", "triton"]
+
+
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`triton.jit`, or without Triton a decorator that leaves the function as it is."""
+    if triton is not None:
+        return triton.jit(function, **options)
+    return function or (lambda kernel: kernel)
+
+
+def runs_triton(tensor: torch.Tensor) -> bool:
+    """Whether an operator on this tensor launches its Triton kernel, and not its twin."""
+    return tensor.is_cuda and triton is not None
