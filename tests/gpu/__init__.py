@@ -1,0 +1,1 @@
+"""End-to-end tests on one GPU, with real NCCL ranks."""
