@@ -1,1 +1,32 @@
-"""Operators that generated code calls: Triton on GPUs, a plain PyTorch twin elsewhere."""
+"""Operators that generated code calls: Triton on GPUs, a plain PyTorch twin elsewhere.
+
+None modifies an input, and every result is fresh and contiguous unless the caller passes its place.
+"""
+
+from parcomp.kernels.cross_entropy import linear_cross_entropy, scale_gradient
+from parcomp.kernels.gated import gated, gated_backward, gated_pair, gated_pair_backward
+from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward
+from parcomp.kernels.linear import linear, linear_bias_grad, linear_input_grad, linear_weight_grad
+from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward
+from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
+
+__all__ = [
+    "gated",
+    "gated_backward",
+    "gated_pair",
+    "gated_pair_backward",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear",
+    "linear_bias_grad",
+    "linear_cross_entropy",
+    "linear_input_grad",
+    "linear_weight_grad",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotary",
+    "rotary_backward",
+    "scale_gradient",
+    "split_rotary",
+    "split_rotary_backward",
+]

@@ -1,0 +1,40 @@
+"""Layer normalisation over the last dimension, forward and backward."""
+
+import torch
+from torch import Tensor
+
+from parcomp.kernels.rows import as_matrix, rounded
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`(x - mean) * rstd * weight + bias` in `x`'s dtype, and the fp32 `mean` and `rstd` of each row."""
+    mean = x.float().mean(-1).contiguous()
+    centred = x.float() - mean[..., None]
+    rstd = torch.rsqrt(centred.square().mean(-1) + eps).contiguous()
+    y = centred * rstd[..., None] * weight
+    return rounded(y if bias is None else y + bias, x.dtype), mean, rstd
+
+
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    need_weight: bool,
+    residual: Tensor | None = None,
+    weight_out: Tensor | None = None,
+    bias_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradient for `x`, plus `residual`, and those for weight and bias, in the `out`s if given."""
+    normed = (x.float() - mean[..., None]) * rstd[..., None]
+    scaled = grad.float() * weight
+    dx = scaled - scaled.mean(-1, keepdim=True) - normed * (scaled * normed).mean(-1, keepdim=True)
+    dx *= rstd[..., None]
+    if residual is not None:
+        dx += residual
+    if not need_weight:
+        return rounded(dx, x.dtype), None, None
+    dw = rounded(as_matrix(grad * normed).sum(0), weight.dtype, weight_out)
+    db = rounded(as_matrix(grad).float().sum(0), weight.dtype, bias_out)
+    return rounded(dx, x.dtype), dw, db

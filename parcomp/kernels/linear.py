@@ -1,0 +1,68 @@
+"""A linear layer and its three gradients, each as one GEMM or sum that writes where it is wanted."""
+
+import torch
+from torch import Tensor
+
+from parcomp.kernels.rows import as_matrix, rounded
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias + residual`. The weight is `[out, in]`, or `[in, out]` if `transposed`."""
+    rows, matrix = as_matrix(x), weight if transposed else weight.t()
+    y = x.new_empty((*x.shape[:-1], matrix.shape[1]))
+    out = as_matrix(y)
+    if residual is None:
+        if bias is None:
+            torch.mm(rows, matrix, out=out)
+        else:
+            torch.addmm(bias, rows, matrix, out=out)
+    elif bias is None:
+        torch.addmm(as_matrix(residual), rows, matrix, out=out)
+    else:
+        # addmm starts by copying its addend to the output, so this add takes the place of that copy.
+        torch.add(residual, bias, out=y)
+        out.addmm_(rows, matrix)
+    return y
+
+
+def linear_input_grad(grad: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
+    """The gradient of `linear` for `x`."""
+    return linear(grad, weight, transposed=not transposed)
+
+
+def linear_weight_grad(
+    grad: Tensor, x: Tensor, transposed: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """The gradient of `linear` for its weight: in `x`'s dtype, or written into `out` in that tensor's."""
+    left, right = (x, grad) if transposed else (grad, x)
+    if out is None:
+        out = x.new_empty((left.shape[-1], right.shape[-1]))
+    return matmul_into(out, as_matrix(left).t(), as_matrix(right))
+
+
+def linear_bias_grad(grad: Tensor, out: Tensor | None = None) -> Tensor:
+    """The gradient of `linear` for its bias, summed in fp32: in `grad`'s dtype, or written into `out`."""
+    if out is not None and out.dtype == torch.float32:
+        return torch.sum(as_matrix(grad), 0, dtype=torch.float32, out=out)
+    return rounded(as_matrix(grad).sum(0, dtype=torch.float32), grad.dtype, out)
+
+
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> Tensor:
+    """Writes or adds `left @ right` to `out`, rounding only to `out`'s dtype."""
+    if left.shape[1] == 0:
+        return out if accumulate else out.zero_()
+    if out.dtype == left.dtype:
+        return out.addmm_(left, right) if accumulate else torch.mm(left, right, out=out)
+    if out.is_cuda and out.dtype == torch.float32:
+        if accumulate:
+            return torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+        return torch.mm(left, right, out_dtype=torch.float32, out=out)
+    # Only cuBLAS widens its output, and no GEMM narrows it.
+    product = torch.mm(left.float(), right.float())
+    return out.add_(product) if accumulate else out.copy_(product)
