@@ -1,0 +1,140 @@
+"""Attention's entry points: the compact mask, and the choice of the path that computes a call.
+
+A path is a `forward(q, k, v, options) -> (out, lse, state)` and a matching `backward`. None of them
+builds a length-by-length tensor or repeats a KV head. `state` is two int64 words that replay the dropout.
+"""
+
+import torch
+from torch import Tensor
+
+from parcomp.errors import ParcompError
+from parcomp.kernels import attention_aten, attention_twin
+from parcomp.kernels.attention_options import Options, Path
+
+PATHS = (attention_twin.TWIN, attention_aten.CPU_FLASH, attention_aten.CUDNN, attention_aten.FLASH)
+
+
+def attention_mask(padding: Tensor | None, documents: Tensor | None) -> Tensor:
+    """The mask that every layer of one model call shares, or an empty tensor where nothing is masked.
+
+    `padding` is [batch, seq], true at the keys that may be attended. `documents` is [batch, seq] and
+    non-decreasing along seq: a query sees only its own document. Either may have one row for the batch.
+
+    The result is int32 [batch, 3, seq]: for each position, whether it may be attended, where its document
+    starts, and where the next one does. Finding that it masks nothing costs one host synchronisation.
+    """
+    given = [tensor for tensor in (padding, documents) if tensor is not None]
+    if not given or any(tensor.dim() != 2 for tensor in given):
+        raise ParcompError("attention_mask needs padding, documents or both, each of shape [batch, seq].")
+    like = torch.broadcast_tensors(*given)[0]
+    batch, length = like.shape
+    mask = like.new_zeros((batch, 3, length), dtype=torch.int32)
+    mask[:, 0] = 1 if padding is None else padding != 0
+    mask[:, 2] = length
+    if documents is not None and length > 1:
+        position = torch.arange(1, length, device=like.device)
+        starts_here = documents[:, 1:] != documents[:, :-1]
+        mask[:, 1, 1:] = torch.where(starts_here, position, 0).cummax(1).values
+        mask[:, 2, :-1] = torch.where(starts_here, position, length).flip(1).cummin(1).values.flip(1)
+    hides_something = ((mask[:, 0] == 0) | (mask[:, 1] > 0)).any()
+    return mask if hides_something else mask.new_empty(0)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int,
+    scale: float,
+    softcap: float,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention of q [batch, seq, heads, dim] over k and v [batch, seq, groups, dim], of any strides.
+
+    With a `window`, query i sees the keys j > i - window. With a `softcap`, scaled scores become
+    softcap * tanh(scores / softcap). Zero turns either off. A query that sees no key gives zeros.
+
+    Returns the contiguous output, and `lse` and `seed`, which only `attention_backward` can read. Dropout
+    draws from torch's default generators: the CPU's or the device's, depending on the path.
+    """
+    options = _options(q, k, v, mask, causal, window, scale, softcap, dropout)
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        path = choose_path(q, k, v, options)
+        out, lse, state = path.forward(q, k, v, options)
+    # torch's backend switches can change before backward, so the path is recorded. It goes in the seed's
+    # length, which the host can read without waiting for the device.
+    return out.contiguous(), lse, torch.nn.functional.pad(state, (0, PATHS.index(path)))
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seed: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int,
+    scale: float,
+    softcap: float,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The contiguous gradients of q, k and v, by the path and with the dropout that forward used."""
+    options = _options(q, k, v, mask, causal, window, scale, softcap, dropout)
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        dq, dk, dv = path_taken(seed).backward(grad.to(q.dtype), q, k, v, out, lse, seed[:2], options)
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+def choose_path(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Path:
+    """The fastest path that computes this call."""
+    if q.numel() == 0:
+        return attention_twin.TWIN
+    return attention_aten.fused_path(q, k, v, options) or attention_twin.TWIN
+
+
+def path_taken(seed: Tensor) -> Path:
+    """The path of the forward call that returned this seed."""
+    return PATHS[len(seed) - 2]
+
+
+def _options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    window: int,
+    scale: float,
+    softcap: float,
+    dropout: float,
+) -> Options:
+    """Checks what the kernels take on trust, and drops a mask or window that hides nothing."""
+    batch, length, heads, dim = q.shape
+    groups = k.shape[2]
+    if not k.shape == v.shape == (batch, length, groups, dim) or heads % groups:
+        raise ParcompError(
+            f"attention got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; it needs "
+            "q [batch, seq, heads, dim] and k, v [batch, seq, groups, dim], with groups dividing heads."
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise ParcompError(f"attention got q, k, v in {q.dtype}, {k.dtype}, {v.dtype}; cast them to one.")
+    if window < 0 or (window and not causal):
+        raise ParcompError(f"attention got window={window}, causal={causal}; use 0, or more with causal.")
+    if not 0 <= dropout <= 1:
+        raise ParcompError(f"attention got dropout={dropout}; use a probability from 0 to 1.")
+    if mask is None or mask.numel() == 0:
+        mask = None
+    elif mask.shape in ((batch, 3, length), (1, 3, length)) and mask.dtype == torch.int32:
+        mask = mask.expand(batch, 3, length).contiguous()
+    else:
+        raise ParcompError(
+            f"attention got a {mask.dtype} mask {list(mask.shape)}; pass what attention_mask returns for "
+            f"a batch of {batch} and a length of {length}."
+        )
+    window = window if window < length else 0
+    return Options(mask, bool(causal), window, float(scale), float(softcap), float(dropout))
