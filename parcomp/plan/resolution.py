@@ -1,0 +1,121 @@
+"""Settle a plan's `auto` values for one world and model, or refuse it with the values that would hold."""
+
+from dataclasses import replace
+
+from parcomp.errors import PlanError
+from parcomp.plan.fields import Plan
+
+# Fields with values that a Plan accepts but nothing implements: what is missing, and what works today.
+_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
+    "tp": ("tensor parallelism", (1,)),
+    "cp": ("context parallelism", (1,)),
+    "ep": ("expert parallelism", (1,)),
+    "pp": ("pipeline parallelism", (1,)),
+    "microbatches": ("pipeline parallelism", ("auto",)),
+    "offload": ("offloading", ("auto", "none")),
+    "memory": ("planning to a memory budget", (None,)),
+    "host_memory": ("planning to a memory budget", (None,)),
+    "optimizer_bytes": ("planning to a memory budget", (Plan.optimizer_bytes,)),
+    "live_calls": ("planning to a memory budget", (Plan.live_calls,)),
+    "precision": ("fp8 compute", ("auto", "fp32", "bf16")),
+    "kernels": ("the Transformer Engine backend", ("auto", "triton", "torch")),
+    "collectives": ("the hierarchical form of collectives", ("auto", "flat")),
+    "cluster": ("the cost model", (None,)),
+    "nodes": ("the cost model", (None,)),
+}
+
+
+def resolve(
+    plan: Plan, *, world: int, on_gpu: bool, layers: int | None = None, supports_bf16: bool = True
+) -> Plan:
+    """The plan that runs on `world` ranks. Resolving the result again changes nothing.
+
+    `layers` is the model's number of layers, where known. `supports_bf16` describes the GPU.
+    """
+    _refuse_unbuilt(plan)
+    _check_recompute(plan, layers)
+    if on_gpu and not supports_bf16:
+        _refuse_bf16(plan)
+    plan = replace(
+        plan,
+        shard=_shard(plan, world),
+        offload="none" if plan.offload == "auto" else plan.offload,
+        kernels="triton" if plan.kernels == "auto" else plan.kernels,
+        collectives="flat" if plan.collectives == "auto" else plan.collectives,
+    )
+    if plan.precision == "auto":
+        plan = replace(plan, precision="bf16" if on_gpu and supports_bf16 else "fp32")
+    return _split_global_tokens(plan, data_size=world)
+
+
+def _refuse_unbuilt(plan: Plan) -> None:
+    refusals = []
+    for name, (feature, built) in _BUILT.items():
+        value = getattr(plan, name)
+        if value not in built:
+            remedy = f"Leave {name} unset" if built == (None,) else f"Use {name}={_either(built)}"
+            refusals.append(f"{name}={value!r} needs {feature}, which is not built yet. {remedy}.")
+    if refusals:
+        raise PlanError("\n".join(refusals))
+
+
+def _check_recompute(plan: Plan, layers: int | None) -> None:
+    if isinstance(plan.recompute, int) and layers is not None and plan.recompute > layers:
+        raise PlanError(
+            f"recompute={plan.recompute} is more layers than the model has. "
+            f"Use a count from 0 to {layers}, 'none', 'full' or 'auto'."
+        )
+
+
+def _refuse_bf16(plan: Plan) -> None:
+    for name in ("precision", "reduce"):
+        if getattr(plan, name) == "bf16":
+            raise PlanError(f"{name}='bf16' needs a GPU with bf16, and this one has none. Use {name}='fp32'.")
+
+
+def _shard(plan: Plan, world: int) -> int:
+    if plan.shard == "auto":
+        return world
+    if world % plan.shard:
+        divisors = tuple(n for n in range(1, world + 1) if world % n == 0)
+        raise PlanError(
+            f"shard={plan.shard} does not divide the world size, {world}. Use shard={_either(divisors)}, "
+            f"or start a multiple of {plan.shard} ranks with torchrun."
+        )
+    return plan.shard
+
+
+def _split_global_tokens(plan: Plan, data_size: int) -> Plan:
+    """Make global_tokens = batch * accumulate * seq_len * data_size hold exactly."""
+    tokens = plan.global_tokens
+    if tokens is None:
+        return plan
+    if plan.seq_len is None:
+        raise PlanError(f"global_tokens={tokens} cannot be split into rows without seq_len. Set seq_len too.")
+
+    unit = plan.seq_len * data_size * (plan.batch or 1) * plan.accumulate
+    factors = f"seq_len={plan.seq_len} x {data_size} data rank{'s' * (data_size > 1)}"
+    factors += f" x batch={plan.batch}" if plan.batch else ""
+    factors += f" x accumulate={plan.accumulate}" if plan.accumulate > 1 else ""
+    # accumulate=1 is the default, so it cannot be told from an accumulate that is left to follow.
+    if plan.batch and plan.accumulate > 1:
+        if tokens != unit:
+            raise PlanError(
+                f"global_tokens={tokens} is not {factors}. "
+                f"Use global_tokens={unit}, or leave batch or accumulate unset."
+            )
+        return plan
+
+    times, rest = divmod(tokens, unit)
+    if rest:
+        nearest = tuple(n * unit for n in (times, times + 1) if n)
+        raise PlanError(
+            f"global_tokens={tokens} is not a multiple of {unit} ({factors}). "
+            f"Use global_tokens={_either(nearest)}."
+        )
+    return replace(plan, accumulate=times) if plan.batch else replace(plan, batch=times)
+
+
+def _either(values: tuple[object, ...]) -> str:
+    *others, last = map(repr, values)
+    return f"{', '.join(others)} or {last}" if others else last
