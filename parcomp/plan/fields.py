@@ -156,4 +156,6 @@ def _check_value(name: str, value: object) -> None:
             f"{name}={value!r} is refused: fp16's narrow range loses small gradients unless the loss is "
             "scaled, and parcomp does not scale it. Use 'bf16', which has fp32's range, or 'fp32'."
         )
+    if isinstance(value, str | float) and allowed.least is not None and re.fullmatch(r"[\d.]+", str(value)):
+        raise PlanError(f"{name}={value!r} is not valid. Use {allowed}; a number has no quotes or point.")
     raise PlanError(f"{name}={value!r} is not valid. Use {allowed}.")

@@ -25,6 +25,9 @@ def read_fields(path: str | os.PathLike[str]) -> dict[Any, Any]:
         values = parse(text)
     except (ValueError, yaml.YAMLError) as error:
         raise PlanError(f"not valid {language}: {error}") from None
+    if not values:
+        # More often a failed copy than a wish for every default.
+        raise PlanError("sets no field. Set one, or use Plan() for the defaults.")
     if not isinstance(values, dict):
         raise PlanError(f"expected a mapping from plan fields to values, found {values!r}.")
     return values
@@ -38,9 +41,11 @@ def _read_text(path: Path) -> str:
     # Windows editors and PowerShell write byte-order marks, which none of the parsers expects.
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise PlanError(f"not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    # Text pasted from a web page has no-break spaces, which look right and do not parse.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -67,9 +72,15 @@ class _YamlLoader(yaml.SafeLoader):
 _YamlLoader.add_constructor("tag:yaml.org,2002:int", _YamlLoader.construct_decimal)
 
 
+def _parse_toml(text: str) -> Any:
+    try:
+        return tomllib.loads(text + "\n")  # Without a final newline, an error there has no line number.
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(str(error).replace("Cannot overwrite a value", "a key is given twice")) from None
+
+
 def _parse_yaml(text: str) -> Any:
-    values = yaml.load(text, _YamlLoader)
-    return {} if values is None else values
+    return yaml.load(text, _YamlLoader)
 
 
 def _parse_json(text: str) -> Any:
@@ -77,7 +88,7 @@ def _parse_json(text: str) -> Any:
 
 
 _FORMATS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    ".toml": ("TOML", tomllib.loads),
+    ".toml": ("TOML", _parse_toml),
     ".yaml": ("YAML", _parse_yaml),
     ".yml": ("YAML", _parse_yaml),
     ".json": ("JSON", _parse_json),

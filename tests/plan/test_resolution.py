@@ -1,0 +1,118 @@
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+
+from parcomp.errors import PlanError
+from parcomp.plan import Plan, resolve
+
+
+def on_cpus(world=4, layers=None, **fields):
+    return resolve(Plan(**fields), world=world, on_gpu=False, layers=layers)
+
+
+def test_auto_values_are_settled_except_recompute():
+    assert on_cpus() == Plan(shard=4, offload="none", precision="fp32", kernels="triton", collectives="flat")
+
+
+def test_given_values_are_kept():
+    given = {
+        "shard": 2,
+        "batch": 3,
+        "recompute": 1,
+        "precision": "bf16",
+        "reduce": "bf16",
+        "kernels": "torch",
+    }
+    assert on_cpus(**given) == Plan(**given, offload="none", collectives="flat")
+
+
+def test_auto_precision_is_bf16_on_gpus_that_have_it():
+    assert resolve(Plan(), world=1, on_gpu=True).precision == "bf16"
+    assert resolve(Plan(), world=1, on_gpu=True, supports_bf16=False).precision == "fp32"
+
+
+@pytest.mark.parametrize("field", ["precision", "reduce"])
+def test_bf16_is_refused_on_a_gpu_without_it(field):
+    with pytest.raises(PlanError, match=f"Use {field}='fp32'"):
+        resolve(Plan(**{field: "bf16"}), world=1, on_gpu=True, supports_bf16=False)
+
+
+@pytest.mark.parametrize("shard", [4, 12])
+def test_shard_that_does_not_divide_the_world_lists_those_that_do(shard):
+    with pytest.raises(PlanError, match="shard=1, 2, 3 or 6"):
+        on_cpus(world=6, shard=shard)
+
+
+def test_recompute_count_is_bounded_by_the_layers():
+    assert on_cpus(layers=2, recompute=2).recompute == 2
+    assert on_cpus(layers=None, recompute=3).recompute == 3
+    with pytest.raises(PlanError, match="from 0 to 2"):
+        on_cpus(layers=2, recompute=3)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (6, 1)),
+        ({"batch": 2}, (2, 3)),
+        ({"accumulate": 2}, (3, 2)),
+        ({"batch": 3, "accumulate": 2}, (3, 2)),
+    ],
+)
+def test_batch_and_accumulate_follow_from_global_tokens(given, expected):
+    plan = on_cpus(global_tokens=240, seq_len=10, **given)
+    assert (plan.batch, plan.accumulate) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ({"global_tokens": 250, "seq_len": 10}, "global_tokens=240 or 280."),
+        ({"global_tokens": 240, "seq_len": 10, "batch": 4}, "global_tokens=160 or 320."),
+        ({"global_tokens": 30, "seq_len": 10}, "global_tokens=40."),
+        ({"global_tokens": 320, "seq_len": 10, "batch": 2, "accumulate": 2}, "global_tokens=160,"),
+        ({"global_tokens": 240}, "Set seq_len"),
+    ],
+)
+def test_inexact_global_tokens_is_refused_with_the_nearest_values(given, remedy):
+    with pytest.raises(PlanError, match=re.escape(remedy)):
+        on_cpus(**given)
+
+
+def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
+    for world, batch, accumulate, tokens in itertools.product([1, 3], [None, 1, 2], [1, 2], range(1, 100)):
+        plan = Plan(global_tokens=tokens, seq_len=4, batch=batch, accumulate=accumulate)
+        try:
+            resolve(plan, world=world, on_gpu=False)
+            working = [tokens]
+        except PlanError as error:
+            working = [int(n) for n in re.findall(r"\d+", str(error).partition("Use ")[2])]
+        assert working
+        for count in working:
+            resolved = resolve(replace(plan, global_tokens=count), world=world, on_gpu=False)
+            assert resolved.batch * resolved.accumulate * 4 * world == count
+            assert resolve(resolved, world=world, on_gpu=False) == resolved
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *itertools.product(["tp", "cp", "ep", "pp"], [2, "auto"]),
+        *itertools.product(["offload"], ["activations", "optimizer", "all"]),
+        ("microbatches", 1),
+        ("memory", "38GiB"),
+        ("host_memory", 2**30),
+        ("optimizer_bytes", 4),
+        ("live_calls", 2),
+        ("precision", "fp8"),
+        ("kernels", "te"),
+        ("collectives", "hierarchical"),
+        ("cluster", "p4d"),
+        ("nodes", 1),
+    ],
+)
+def test_what_is_not_built_is_refused_not_ignored(field, value):
+    with pytest.raises(PlanError, match=f"{field}={value!r} .* not built yet. (Use|Leave) {field}"):
+        on_cpus(**{field: value})
