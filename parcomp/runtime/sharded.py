@@ -77,7 +77,7 @@ class ShardedTensor(torch.Tensor):
     ) -> Any:
         return rule_for(op)(cls, op, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         grad = ", requires_grad=True" if self.requires_grad else ""
         return (
             f"ShardedTensor(shape={self.ownership.shape}, dtype={self.dtype}, device='{self.device}', "
@@ -136,7 +136,7 @@ class ShardedTensor(torch.Tensor):
 # torch picks its foreach paths by exact type.
 for _types in (optimizer_foreach_types, clipping_foreach_types):
     if ShardedTensor not in _types:
-        _types.append(ShardedTensor)
+        _types.append(ShardedTensor)  # type: ignore[arg-type]
 
 
 def full(tensor: torch.Tensor) -> torch.Tensor:
