@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from parcomp.errors import ParcompError
-from parcomp.kernels import attention_aten, attention_twin
+from parcomp.kernels.attention_aten import CPU_FLASH, CUDNN, FLASH, fused_path
 from parcomp.kernels.attention_options import Options, Path
+from parcomp.kernels.attention_triton import DTYPES, MAX_DIM, TRITON
+from parcomp.kernels.attention_twin import TWIN
+from parcomp.kernels.backend import runs_triton
 
-PATHS = (attention_twin.TWIN, attention_aten.CPU_FLASH, attention_aten.CUDNN, attention_aten.FLASH)
+PATHS = (TWIN, CPU_FLASH, CUDNN, FLASH, TRITON)
 
 
 def attention_mask(padding: Tensor | None, documents: Tensor | None) -> Tensor:
@@ -61,7 +64,7 @@ def attention(
     """
     options = _options(q, k, v, mask, causal, window, scale, softcap, dropout)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        path = choose_path(q, k, v, options)
+        path = _choose_path(q, k, options)
         out, lse, state = path.forward(q, k, v, options)
     # torch's backend switches can change before backward, so the path is recorded. It goes in the seed's
     # length, which the host can read without waiting for the device.
@@ -90,11 +93,13 @@ def attention_backward(
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
-def choose_path(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Path:
+def _choose_path(q: Tensor, k: Tensor, options: Options) -> Path:
     """The fastest path that computes this call."""
     if q.numel() == 0:
-        return attention_twin.TWIN
-    return attention_aten.fused_path(q, k, v, options) or attention_twin.TWIN
+        return TWIN
+    if fused := fused_path(q, k, options):
+        return fused
+    return TRITON if runs_triton(q) and q.dtype in DTYPES and q.shape[3] <= MAX_DIM else TWIN
 
 
 def path_taken(seed: Tensor) -> Path:

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 CUDNN_LENGTH_MULTIPLE = 128
 
 
-def fused_path(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Path | None:
+def fused_path(q: Tensor, k: Tensor, options: Options) -> Path | None:
     """The fastest of torch's operators that computes this call and its gradient, if any does."""
     # The operators scale scores after hiding some with -inf, which only a positive scale leaves as it is.
     if options.mask is not None or options.window or options.softcap or options.scale <= 0:

@@ -114,6 +114,12 @@ def observe_dropout(case, q, k):
     return torch.cat(columns, -1)[..., : case.length].transpose(1, 2) != 0
 
 
+def assert_rate(events, rate):
+    """Within four standard errors, where each event may have been counted twice."""
+    measured, bound = events.double().mean().item(), 4 * (2 * rate * (1 - rate) / len(events)) ** 0.5
+    assert abs(measured - rate) <= bound < 0.08, f"{measured} of {len(events)}, not {rate}"
+
+
 def check(case, dtype, path, device="cpu"):
     """Forward and backward take `path`, match the reference and leave their inputs alone."""
     q, k, v, grad = inputs = case.tensors(dtype, device)
@@ -125,10 +131,10 @@ def check(case, dtype, path, device="cpu"):
     if case.dropout:
         assert not torch.equal(out, attention(q, k, v, *arguments)[0])
         visible = case.visible(device).expand_as(kept)
-        assert kept[visible].double().mean().item() == pytest.approx(1 - case.dropout, abs=0.02)
+        assert_rate(kept[visible], 1 - case.dropout)
         for axis in range(4):  # Neighbouring rows, heads, queries and keys draw independently.
-            agree = (kept == kept.roll(1, axis))[visible & visible.roll(1, axis)].double().mean().item()
-            assert agree == pytest.approx(case.dropout**2 + (1 - case.dropout) ** 2, abs=0.03)
+            agree = (kept == kept.roll(1, axis))[visible & visible.roll(1, axis)]
+            assert_rate(agree, case.dropout**2 + (1 - case.dropout) ** 2)
 
     torch.manual_seed(1)
     saved = out.clone(), lse.clone(), seed.clone()
