@@ -3,6 +3,7 @@
 None modifies an input, and every result is fresh and contiguous unless the caller passes its place.
 """
 
+from parcomp.kernels.attention import attention, attention_backward, attention_mask
 from parcomp.kernels.cross_entropy import linear_cross_entropy, scale_gradient
 from parcomp.kernels.gated import gated, gated_backward, gated_pair, gated_pair_backward
 from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward
@@ -11,6 +12,9 @@ from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
 
 __all__ = [
+    "attention",
+    "attention_backward",
+    "attention_mask",
     "gated",
     "gated_backward",
     "gated_pair",

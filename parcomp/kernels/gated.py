@@ -1,16 +1,144 @@
 """Gated activations, `activation(gate) * up`, on one packed tensor or on two."""
 
+from __future__ import annotations
+
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parcomp.kernels.rows import rounded
+from parcomp.errors import ParcompError
+from parcomp.kernels.backend import jit, runs_triton, tl
+from parcomp.kernels.rows import ceil_div, load_fp32, power_of_two, strided_rows, tile_rows
+
+TILE = 1024
+WARPS = 4
+
+# Each activation's arguments to PyTorch's function and to its derivative.
+ACTIVATIONS: dict[str, tuple[Any, Any, dict[str, str]]] = {
+    "silu": (F.silu, torch.ops.aten.silu_backward, {}),
+    "gelu": (F.gelu, torch.ops.aten.gelu_backward, {"approximate": "none"}),
+    "gelu_tanh": (F.gelu, torch.ops.aten.gelu_backward, {"approximate": "tanh"}),
+}
 
 
-def _activate(gate: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return F.silu(gate)
-    return F.gelu(gate, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
+@jit
+def _opening(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Every activation here is `x * s(x)`. This gives `s` and its derivative."""
+    if ACTIVATION == "silu":
+        s = tl.sigmoid(x)
+        slope = s * (1 - s)
+    elif ACTIVATION == "gelu":
+        s = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is twice sqrt(2 / pi).
+        s = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        slope = s * (1 - s) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    return s, slope
+
+
+@jit
+def _tile(rows: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    row = tile_rows(tl.program_id(0) // blocks, ROWS)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return row, column, (row < rows) & (column < WIDTH)
+
+
+@jit(do_not_specialize=["rows"])
+def gated_kernel(
+    gate: tl.tensor,
+    gate_stride: int,
+    up: tl.tensor,
+    up_stride: int,
+    y: tl.tensor,
+    y_stride: int,
+    rows: int,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, BLOCK, ROWS)
+    g = load_fp32(gate + row * gate_stride + column, inside)
+    u = load_fp32(up + row * up_stride + column, inside)
+    s, _ = _opening(g, ACTIVATION)
+    tl.store(y + row * y_stride + column, g * s * u, inside)
+
+
+@jit(do_not_specialize=["rows"])
+def gated_backward_kernel(
+    gate: tl.tensor,
+    gate_stride: int,
+    up: tl.tensor,
+    up_stride: int,
+    grad: tl.tensor,
+    grad_stride: int,
+    dgate: tl.tensor,
+    dgate_stride: int,
+    dup: tl.tensor,
+    dup_stride: int,
+    rows: int,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, WIDTH, BLOCK, ROWS)
+    g = load_fp32(gate + row * gate_stride + column, inside)
+    u = load_fp32(up + row * up_stride + column, inside)
+    dy = load_fp32(grad + row * grad_stride + column, inside)
+    s, slope = _opening(g, ACTIVATION)
+    tl.store(dgate + row * dgate_stride + column, dy * u * (s + g * slope), inside)
+    tl.store(dup + row * dup_stride + column, dy * g * s, inside)
+
+
+def _launch(kernel: Any, activation: str, *tensors: Tensor) -> None:
+    if tensors[0].numel() == 0:
+        return
+    width = tensors[0].shape[-1]
+    rows, block = tensors[0].numel() // width, min(power_of_two(width), TILE)
+    arguments = [argument for tensor in tensors for argument in strided_rows(tensor)]
+    grid = (ceil_div(rows, TILE // block) * ceil_div(width, block),)
+    kernel[grid](*arguments, rows, activation, width, block, TILE // block, num_warps=WARPS)
+
+
+def _check(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ParcompError(f"No gated kernel has the activation {activation!r}: use {list(ACTIVATIONS)}.")
+
+
+def _backward_into(
+    dgate: Tensor, dup: Tensor, grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> None:
+    _check(activation)
+    if runs_triton(gate):
+        _launch(gated_backward_kernel, activation, gate, up, grad, dgate, dup)
+    else:
+        function, derivative, options = ACTIVATIONS[activation]
+        dgate.copy_(derivative(grad.float() * up, gate.float(), **options))
+        dup.copy_(function(gate.float(), **options) * grad)
+
+
+def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """`activation(gate) * up`, for tensors of one shape."""
+    _check(activation)
+    y = gate.new_empty(gate.shape)
+    if runs_triton(gate):
+        _launch(gated_kernel, activation, gate, up, y)
+    else:
+        function, _, options = ACTIVATIONS[activation]
+        y.copy_(function(gate.float(), **options) * up)
+    return y
+
+
+def gated_pair_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradients of `gated_pair` for the gate and for `up`."""
+    dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    _backward_into(dgate, dup, grad, gate, up, activation)
+    return dgate, dup
 
 
 def gated(gate_up: Tensor, activation: str) -> Tensor:
@@ -21,20 +149,7 @@ def gated(gate_up: Tensor, activation: str) -> Tensor:
 
 def gated_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
     """The gradient of `gated`, packed as its input is."""
-    gate, up = gate_up.chunk(2, -1)
-    return torch.cat(gated_pair_backward(grad, gate, up, activation), -1)
-
-
-def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """`activation(gate) * up`."""
-    return rounded(_activate(gate.float(), activation) * up, gate.dtype)
-
-
-def gated_pair_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The gradients of `gated_pair` for the gate and for `up`."""
-    if activation == "silu":
-        dgate = torch.ops.aten.silu_backward(grad.float() * up, gate.float())
-    else:
-        approximate = {"gelu": "none", "gelu_tanh": "tanh"}[activation]
-        dgate = torch.ops.aten.gelu_backward(grad.float() * up, gate.float(), approximate=approximate)
-    return rounded(dgate, gate.dtype), rounded(_activate(gate.float(), activation) * grad, up.dtype)
+    packed = gate_up.new_empty(gate_up.shape)
+    (dgate, dup), (gate, up) = packed.chunk(2, -1), gate_up.chunk(2, -1)
+    _backward_into(dgate, dup, grad, gate, up, activation)
+    return packed

@@ -3,11 +3,18 @@
 import torch
 from torch import Tensor
 
+from parcomp.kernels.backend import runs_triton
+from parcomp.kernels.norm_backward import launch_backward
+from parcomp.kernels.norm_forward import launch_forward
 from parcomp.kernels.rows import as_matrix, rounded
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`(x - mean) * rstd * weight + bias` in `x`'s dtype, and the fp32 `mean` and `rstd` of each row."""
+    if runs_triton(x):
+        mean = x.new_empty(x.shape[:-1], dtype=torch.float32)
+        y, rstd = launch_forward(x, weight, bias, eps, 0.0, mean)
+        return y, mean, rstd
     mean = x.float().mean(-1).contiguous()
     centred = x.float() - mean[..., None]
     rstd = torch.rsqrt(centred.square().mean(-1) + eps).contiguous()
@@ -27,6 +34,12 @@ def layer_norm_backward(
     bias_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradient for `x`, plus `residual`, and those for weight and bias, in the `out`s if given."""
+    if runs_triton(x):
+        dw = db = None
+        if need_weight:
+            dw = weight.new_empty(weight.shape) if weight_out is None else weight_out
+            db = weight.new_empty(weight.shape) if bias_out is None else bias_out
+        return launch_backward(grad, x, weight, mean, rstd, 0.0, residual, dw, db), dw, db
     normed = (x.float() - mean[..., None]) * rstd[..., None]
     scaled = grad.float() * weight
     dx = scaled - scaled.mean(-1, keepdim=True) - normed * (scaled * normed).mean(-1, keepdim=True)

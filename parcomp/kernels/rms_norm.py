@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
+from parcomp.kernels.backend import runs_triton
+from parcomp.kernels.norm_backward import launch_backward
+from parcomp.kernels.norm_forward import launch_forward
 from parcomp.kernels.rows import as_matrix, rounded
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
     """`x * rstd * (offset + weight)` in `x`'s dtype, and the fp32 `rstd` of each row."""
+    if runs_triton(x):
+        return launch_forward(x, weight, None, eps, offset)
     rstd = torch.rsqrt(x.float().square().mean(-1) + eps).contiguous()
     return rounded(x.float() * rstd[..., None] * (offset + weight.float()), x.dtype), rstd
 
@@ -23,6 +28,9 @@ def rms_norm_backward(
     weight_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient for `x`, plus `residual`, and that for the weight, in `weight_out` if given."""
+    if runs_triton(x):
+        dw = (weight.new_empty(weight.shape) if weight_out is None else weight_out) if need_weight else None
+        return launch_backward(grad, x, weight, None, rstd, offset, residual, dw, None), dw
     normed = x.float() * rstd[..., None]
     scaled = grad.float() * (offset + weight.float())
     dx = (scaled - normed * (scaled * normed).mean(-1, keepdim=True)) * rstd[..., None]

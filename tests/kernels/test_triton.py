@@ -1,0 +1,56 @@
+"""The Triton kernels without a GPU. Each mode changes Triton for a whole process, so each gets its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.oracle import kernel_module
+
+pytest.importorskip("triton")
+HERE = Path(__file__).parent
+
+
+def run_python(*arguments, **variables):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **variables}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=HERE.parents[1], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def built():
+    return json.loads(run_python("-m", "tests.kernels.offline", TRITON_INTERPRET="0"))
+
+
+def test_kernels_pass_their_twins_tests_in_the_interpreter():
+    files = [HERE / f"test_{name}.py" for name in ("norms", "rotary", "gated", "cross_entropy")]
+    run_python("-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_kernel_compiles(built, arch):
+    modules = map(kernel_module, ("norm_forward", "norm_backward", "rotary", "gated", "cross_entropy"))
+    defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert {kernel["name"] for kernel in built if kernel["arch"] == arch and kernel["cubin_bytes"]} == defined
+
+
+def test_kernels_load_16_bytes_at_a_time(built):
+    assert [kernel for kernel in built if not kernel["wide_loads"]] == []
+
+
+def test_a_new_batch_or_length_compiles_nothing(built):
+    assert [kernel for kernel in built if kernel["recompiled"]] == []
+
+
+def test_twins_run_without_triton():
+    run_python(
+        "-c",
+        "import sys; sys.modules['triton'] = None; import torch; from parcomp import kernels;"
+        "assert kernels.gated(torch.ones(2, 8), 'silu').shape == (2, 4)",
+    )
