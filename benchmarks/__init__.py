@@ -1,0 +1,1 @@
+"""Measurements of parcomp beside the tools that it is meant to replace."""
