@@ -1,9 +1,17 @@
 """The pools of ranks that tests share, and the skipping of GPU tests where there is no GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.ranks import Ranks
+
+GPU_TESTS = Path(__file__).parent / "gpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--dry-run-gpu", action="store_true", help="run the bodies of tests/gpu on gloo ranks")
 
 
 @pytest.fixture(scope="session")
@@ -14,15 +22,16 @@ def ranks():
 
 
 @pytest.fixture(scope="session")
-def gpu_ranks():
+def gpu_ranks(request):
     """The same for real NCCL ranks, all on the first card."""
-    with Ranks("nccl", timeout=120) as pool:
+    with Ranks("gloo" if request.config.getoption("--dry-run-gpu") else "nccl", timeout=150) as pool:
         yield pool
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if torch.cuda.is_available():
         return
     for item in items:
-        if item.get_closest_marker("gpu"):
+        dry_run = config.getoption("--dry-run-gpu") and item.path.is_relative_to(GPU_TESTS)
+        if item.get_closest_marker("gpu") and not dry_run:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

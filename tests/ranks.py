@@ -5,7 +5,9 @@ Importing torch in four fresh processes costs more than most tests do, so the wo
 
 import contextlib
 import faulthandler
+import functools
 import gc
+import inspect
 import os
 import pickle
 import signal
@@ -22,6 +24,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MAX_WORLD = 4
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+# What a worker keeps from call to call, such as a compiled model. It is emptied with the process group.
+kept = {}
 
 
 class RankError(Exception):
@@ -167,6 +172,36 @@ class Ranks:
         self.workers, self.world = [], None
 
 
+def on_ranks(world=None, pool="ranks"):
+    """Make a test's own body run on the ranks. Without `world`, the test's `world` parameter gives it."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(request, **arguments):
+            request.getfixturevalue(pool).run(world or arguments["world"], run_body, test, arguments)
+
+        request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([request, *inspect.signature(body).parameters.values()])
+        return test
+
+    return decorate
+
+
+def run_body(test, arguments):
+    test.__wrapped__(**arguments)
+
+
+def describe(error):
+    """The traceback; for a bare `assert`, which pytest does not rewrite in a worker, the variables too."""
+    text = traceback.format_exc()
+    if type(error) is AssertionError and not error.args:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        for name, value in frame.f_locals.items():
+            with contextlib.suppress(Exception):
+                text += f"  {name} = {value!r:.300}\n"
+    return text
+
+
 def portable(error):
     """`error` pickled, or a stand-in where it would not survive the trip."""
     if isinstance(error, Exception):
@@ -189,9 +224,16 @@ def serve(backend, connection):
     import torch
     import torch.distributed as dist
 
+    def leave_group():
+        kept.clear()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        gc.collect()
+
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(0)
+        torch.backends.cudnn.allow_tf32 = False  # matmuls already default to true fp32
     joined = None
     while True:
         try:
@@ -200,9 +242,7 @@ def serve(backend, connection):
             os._exit(0)
         try:
             if store != joined or not dist.is_initialized():
-                if dist.is_initialized():
-                    dist.destroy_process_group()
-                    gc.collect()
+                leave_group()
                 dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=world)
                 joined = store
             fn, args, kwargs = pickle.loads(call)
@@ -210,11 +250,10 @@ def serve(backend, connection):
             connection.send((pickle.dumps(fn(*args, **kwargs)), None, None))
             continue
         except BaseException as error:
-            connection.send((portable(error), traceback.format_exc(), time.time()))
-        if backend == "gloo" and dist.is_initialized():
+            connection.send((portable(error), describe(error), time.time()))
+        if backend == "gloo":
             # Closing our sockets frees the ranks that wait for us, which saves restarting them.
-            dist.destroy_process_group()
-            gc.collect()
+            leave_group()
 
 
 if __name__ == "__main__":
