@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
 # By bytes an element and padded head width: the tilings of the output, dq and dk/dv kernels.
 TILINGS = {
-    (2, 64): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
+    (2, 64): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
     (2, 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),
     (2, 256): (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(32, 32, 8, 1)),
     (4, 64): (Tiling(32, 32, 4, 2),) * 3,
@@ -45,15 +45,16 @@ TILINGS = {
     (4, 256): (Tiling(16, 16, 8, 1),) * 3,
 }
 
-# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
+# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16. Scalars below are
+# annotated as tensors because Triton takes `int` and `float` to mean 32 bits and never None.
 _kernel = jit(do_not_specialize=["length", "heads", "groups", "behind", "ahead", "seed"])
 
 
 @_kernel
 def output_kernel(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, lse: tl.tensor, mask: tl.tensor,
-    length: int, heads: int, groups: int, behind: int, ahead: int,
-    scale: float, softcap: float, seed: int, dropout: float, boost: float,
+    length: tl.tensor, heads: tl.tensor, groups: tl.tensor, behind: tl.tensor, ahead: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, seed: tl.tensor, dropout: tl.tensor, boost: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, queries = locate(length, heads, OWNED, True)
@@ -92,8 +93,8 @@ def output_kernel(
 def query_grad_kernel(
     grad: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, dq: tl.tuple,
     lse: tl.tensor, means: tl.tensor, mask: tl.tensor,
-    length: int, heads: int, groups: int, behind: int, ahead: int,
-    scale: float, softcap: float, seed: int, dropout: float, boost: float,
+    length: tl.tensor, heads: tl.tensor, groups: tl.tensor, behind: tl.tensor, ahead: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, seed: tl.tensor, dropout: tl.tensor, boost: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dq, and for the next kernel `means`: each query's mean gradient of a probability."""
@@ -129,8 +130,8 @@ def query_grad_kernel(
 def key_grad_kernel(
     grad: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, dk: tl.tuple, dv: tl.tuple,
     lse: tl.tensor, means: tl.tensor, mask: tl.tensor,
-    length: int, heads: int, groups: int, behind: int, ahead: int,
-    scale: float, softcap: float, seed: int, dropout: float, boost: float,
+    length: tl.tensor, heads: tl.tensor, groups: tl.tensor, behind: tl.tensor, ahead: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, seed: tl.tensor, dropout: tl.tensor, boost: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, OWNED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes dk and dv, summed over the heads of a group. Its tiles are [key, query]."""

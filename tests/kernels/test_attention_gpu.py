@@ -32,6 +32,11 @@ def test_cudnn_takes_round_lengths(case):
     check(replace(case, length=256, dim=64), BF16, "cudnn", "cuda")
 
 
+def test_the_widest_heads_are_fused_at_round_lengths():
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    check(Case(length=256, dim=256, scale=1 / 16), BF16, "cudnn" if hopper else "flash", "cuda")
+
+
 @cases(PLAIN | {"odd": Case(length=77), "wide": Case(dim=256)})
 def test_flash_takes_other_lengths(case):
     check(case, BF16, "flash", "cuda")

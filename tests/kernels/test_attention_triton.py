@@ -56,6 +56,12 @@ def interpret(case, dtype):
         check(case, dtype, "triton")
 
 
+def assert_launchable(name, kind, value):
+    """Only a real launch would notice that a compiled parameter cannot hold its argument."""
+    assert value is not None or kind == "constexpr", f"{name} is None, and compiled as {kind}"
+    assert kind != "i32" or value < 2**31, f"{name} overflows i32"
+
+
 def compile_for(capability, dtype, calls):
     """The shared memory and use of tf32 of each distinct kernel that these calls would launch."""
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
@@ -68,6 +74,8 @@ def compile_for(capability, dtype, calls):
     def build(kernel, grid):
         def launch(*arguments, **options):
             binary = kernel.warmup(*arguments, grid=grid, **options)
+            for (name, kind), value in zip(binary.src.signature.items(), arguments, strict=False):
+                assert_launchable(name, kind, value)
             binaries[binary.hash] = binary.metadata.shared, ".tf32" in binary.asm["ptx"]
 
         return launch
@@ -108,6 +116,10 @@ def test_kernels_compile_and_fit_shared_memory(compiler, capability, size, dim):
     binaries = compiler(compile_for, capability, dtype, [replace(EVERYTHING, dim=dim, dropout=0.0)])
     assert len(binaries) == 3
     assert all(shared <= SHARED_BYTES[capability] and not tf32 for shared, tf32 in binaries)
+
+
+def test_kernels_compile_with_every_option_off(compiler):
+    assert len(compiler(compile_for, 90, torch.bfloat16, [PLAIN["causal"]])) == 3
 
 
 def test_a_new_length_window_or_seed_compiles_nothing(compiler):
