@@ -113,7 +113,7 @@ CASES = {
         Case("7b-short", LLAMA_2_7B, 1, 2048, 64, 20, (parcomp("none"), compiled("none"))),
         Case("70b", LLAMA_2_70B, 2, 4096, 256, 3, BUDGET_70B, budget_gib=38),
         # These two check the benchmark itself, on any machine. Their times mean nothing.
-        Case("tiny", TINY | {"tie_word_embeddings": True}, 2, 32, 1, 3, ONE_RANK),
-        Case("tiny-sharded", TINY, 2, 32, 4, 3, (parcomp(2), eager("full"), compiled(2))),
+        Case("tiny", TINY | {"tie_word_embeddings": True}, 4, 128, 1, 5, ONE_RANK),
+        Case("tiny-sharded", TINY, 4, 128, 4, 3, (parcomp(2), eager("full"), compiled(2))),
     )
 }

@@ -13,7 +13,7 @@ import torch
 from benchmarks.cases import CASES
 from benchmarks.curves import follows
 from benchmarks.peers import drop_causal_mask
-from benchmarks.report import Result, disagreements, table
+from benchmarks.report import LOSS_GAP, Result, disagreements, table
 from benchmarks.weights import draw_weights, empty_llama, install
 
 ROOT = Path(__file__).parents[1]
@@ -54,7 +54,7 @@ def test_both_sides_compute_the_unmodified_models_loss(tiny_run, name):
 
 def test_one_rank_steps_train_the_model(tiny_run):
     for result in tiny_run[1]["tiny"]["results"]:
-        assert result["losses"][-1] < result["losses"][0] - 0.03
+        assert result["losses"][-1] < result["losses"][0] - 3 * LOSS_GAP
     assert tiny_run[0].count("The losses agree.") == 2
 
 
