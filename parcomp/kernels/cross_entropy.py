@@ -6,6 +6,7 @@ The gradients are computed with the loss, while each chunk's logits are at hand.
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from parcomp.errors import ParcompError
@@ -19,9 +20,9 @@ GPU_CHUNKS = (2**30, 2)
 CPU_CHUNKS = (2**25, 4)
 # Rows of logits start at multiples of this many elements, whatever the vocabulary.
 ROW_ALIGNMENT = 64
-WIDEST_BLOCK = 32768
+WIDEST_BLOCK = 16384
 PER_THREAD = 32
-SCALE_BLOCK = 2048
+SCALE_BLOCK = 1024
 
 
 @jit(do_not_specialize=["labels", "losses"])
@@ -64,13 +65,14 @@ def cross_entropy_kernel(
         tl.store(losses + row, peak - target + tl.log(total))
         if NEED_GRAD:
             share = 1 / total
-            # Last block first: it is the likeliest to be in the cache still.
-            for start in range((VOCAB - 1) // BLOCK * BLOCK, -1, -BLOCK):
-                column = start + lanes
+            # Last block first, as the likeliest to be in the cache still. The loop counts up because
+            # Triton loses track of alignment when a step is negative.
+            for done in range(0, VOCAB, BLOCK):
+                column = (VOCAB - 1) // BLOCK * BLOCK - done + lanes
                 values = tl.load(logits + column, column < STRIDE, eviction_policy="evict_first")
                 grad = tl.exp(values.to(tl.float32) - peak) * share
                 grad = tl.where(column == label.to(tl.int32), grad - 1, grad)
-                tl.store(logits + column, grad, column < STRIDE)
+                tl.store(logits + column, tl.where(column < VOCAB, grad, 0.0), column < STRIDE)
 
 
 def cross_entropy_rows(
@@ -78,7 +80,7 @@ def cross_entropy_rows(
 ) -> None:
     """Fills `losses`, and if `need_grad` turns the first `vocab` columns of `logits` into their gradient.
 
-    All three tensors are contiguous. The columns past `vocab` are scratch space.
+    All three tensors are contiguous. The columns past `vocab` may hold anything, and their gradient is 0.
     """
     if runs_triton(logits):
         block = min(max(power_of_two(vocab), 32 * PER_THREAD), WIDEST_BLOCK)
@@ -94,6 +96,7 @@ def cross_entropy_rows(
     if need_grad:
         grad = log_p.exp_().scatter_add_(1, targets, log_p.new_full(targets.shape, -1))
         logits[:, :vocab] = grad.masked_fill_(ignored, 0)
+        logits[:, vocab:] = 0
 
 
 def chunk_rows(rows: int, row_bytes: int, on_gpu: bool) -> int:
@@ -132,18 +135,22 @@ def linear_cross_entropy(
     counted = labels != ignore_index
     _check_labels(labels, counted, vocab)
 
+    stride = ceil_div(vocab, ROW_ALIGNMENT) * ROW_ALIGNMENT
+    if vocab * x.element_size() % 16:
+        # cuBLAS is four times slower on such a size even with aligned strides, which is worth a copy.
+        weight = F.pad(weight, (0, 0, 0, stride - vocab))
+        bias = None if bias is None else F.pad(bias, (0, stride - vocab))
     losses = x.new_empty(rows, dtype=torch.float32)
     dx = x.new_empty(x.shape) if need_input else None
     # The first chunk's GEMM overwrites dw, so it needs zeros only where there is no chunk.
     dw = (losses.new_empty if rows else losses.new_zeros)(weight.shape) if need_weight else None
     db = losses.new_zeros(vocab) if need_weight and bias is not None else None
-    stride = ceil_div(vocab, ROW_ALIGNMENT) * ROW_ALIGNMENT
     size = chunk_rows(rows, stride * x.element_size(), x.is_cuda)
     buffer = x.new_empty((size, stride))
     for start in range(0, rows, size):
         chunk = slice(start, start + size)
         padded = buffer[: rows - start]
-        logits = padded[:, :vocab]
+        logits = padded[:, : len(weight)]
         if bias is None:
             torch.mm(inputs[chunk], weight.t(), out=logits)
         else:
@@ -156,13 +163,13 @@ def linear_cross_entropy(
         if dw is not None:
             matmul_into(dw, logits.t(), inputs[chunk], accumulate=start > 0)
         if db is not None:
-            db += logits.sum(0, dtype=torch.float32)
-    return losses.sum(), counted.sum(dtype=torch.float32), dx, dw, db
+            db += logits[:, :vocab].sum(0, dtype=torch.float32)
+    return losses.sum(), counted.sum(dtype=torch.float32), dx, None if dw is None else dw[:vocab], db
 
 
 @jit(do_not_specialize=["size"])
 def scale_kernel(
-    gradient: tl.tensor, scale: tl.tensor, out: tl.tensor, size: int, BLOCK: tl.constexpr
+    gradient: tl.tensor, scale: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * BLOCK
     index = start + tl.arange(0, BLOCK)

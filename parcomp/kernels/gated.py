@@ -40,7 +40,7 @@ def _opening(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _tile(rows: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+def _tile(rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     row = tile_rows(tl.program_id(0) // blocks, ROWS)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -50,12 +50,12 @@ def _tile(rows: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexp
 @jit(do_not_specialize=["rows"])
 def gated_kernel(
     gate: tl.tensor,
-    gate_stride: int,
+    gate_stride: tl.tensor,
     up: tl.tensor,
-    up_stride: int,
+    up_stride: tl.tensor,
     y: tl.tensor,
-    y_stride: int,
-    rows: int,
+    y_stride: tl.tensor,
+    rows: tl.tensor,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -71,16 +71,16 @@ def gated_kernel(
 @jit(do_not_specialize=["rows"])
 def gated_backward_kernel(
     gate: tl.tensor,
-    gate_stride: int,
+    gate_stride: tl.tensor,
     up: tl.tensor,
-    up_stride: int,
+    up_stride: tl.tensor,
     grad: tl.tensor,
-    grad_stride: int,
+    grad_stride: tl.tensor,
     dgate: tl.tensor,
-    dgate_stride: int,
+    dgate_stride: tl.tensor,
     dup: tl.tensor,
-    dup_stride: int,
-    rows: int,
+    dup_stride: tl.tensor,
+    rows: tl.tensor,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -36,7 +36,9 @@ def grouped_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
 
 
 @jit
-def row_starts(x: tl.tensor, group_stride: int, group: int, stride: int, row: tl.tensor) -> tl.tensor:
+def row_starts(
+    x: tl.tensor, group_stride: tl.tensor, group: tl.tensor, stride: tl.tensor, row: tl.tensor
+) -> tl.tensor:
     """Pointers to rows of a tensor that `grouped_rows` describes."""
     return x + row // group * group_stride + row % group * stride
 
@@ -61,15 +63,15 @@ def _store_scaled(
 @jit(do_not_specialize=["rows"])
 def norm_forward_kernel(
     x: tl.tensor,
-    x_group_stride: int,
-    x_group: int,
-    x_stride: int,
+    x_group_stride: tl.tensor,
+    x_group: tl.tensor,
+    x_stride: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
-    rows: int,
+    rows: tl.tensor,
     eps: float,
     offset: float,
     WIDTH: tl.constexpr,

@@ -2,7 +2,7 @@
 
 Widths are compile-time constants, since a model has few. Row counts are never specialised, so a new batch
 size or length compiles nothing. Row indices are 64-bit, and rows lie along the grid's first axis, the only
-one that may pass 65,535.
+one that may pass 65,535. A kernel's sizes and strides are annotated `tl.tensor`: to Triton, `int` is 32 bits.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def power_of_two(size: int) -> int:
 
 
 @jit
-def tile_rows(tile: int, ROWS: tl.constexpr) -> tl.tensor:
+def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The rows of a tile, as a column of 64-bit indices."""
     return tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 

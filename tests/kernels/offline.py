@@ -30,9 +30,20 @@ def call_every_operator(batch, length):
     q, k, v = kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8)
     kernels.split_rotary_backward(q, k, v, table, table)
     kernels.rotary_backward(kernels.rotary(q, table, table), table, table)
-    labels = torch.zeros(batch, length, dtype=torch.int64)
-    dw = kernels.linear_cross_entropy(new(batch, length, 8), new(50257, 8), None, labels, -100, True, True)[3]
+    x, labels = new(batch, length, 8), torch.zeros(batch, length, dtype=torch.int64)
+    for vocab in (50257, 128256):
+        dw = kernels.linear_cross_entropy(x, new(vocab, 8), None, labels, -100, True, True)[3]
     kernels.scale_gradient(dw, torch.tensor(0.5), torch.bfloat16)
+
+
+def call_with_64_bit_sizes():
+    x = torch.empty(2, 2**19 + 1, 32, 128, dtype=torch.bfloat16, device="meta")
+    kernels.rotary(x, x[:, :, 0], x[:, :, 0])
+    kernels.scale_gradient(x, x.new_empty((), dtype=torch.float32), x.dtype)
+    far_apart = x.flatten(1)[:, :128]
+    kernels.gated_backward(kernels.gated(far_apart, "silu"), far_apart, "silu")
+    rstd = kernels.rms_norm(far_apart, far_apart[0], 1e-5)[1]
+    kernels.rms_norm_backward(far_apart, far_apart, far_apart[0], rstd, 0.0, True, far_apart)
 
 
 def main():
@@ -41,6 +52,8 @@ def main():
     def compile_only(self, *args, grid, warmup, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         built[kernel.hash] = kernel
+        for value, (name, kind) in zip(args, kernel.src.signature.items(), strict=False):
+            assert kind != "i32" or value < 2**31, f"{kernel.name} takes {name}={value} in 32 bits"
 
     triton.JITFunction.run = compile_only
     force_triton(setattr)
@@ -60,11 +73,13 @@ def main():
             "name": kernel.name,
             "arch": kernel.metadata.target.arch,
             "cubin_bytes": len(kernel.asm["cubin"]),
-            "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])),
+            "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])),
+            "scalar_loads": len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])),
             "recompiled": kernel not in first,
         }
         for kernel in built.values()
     ]
+    call_with_64_bit_sizes()
     print(json.dumps(report))
 
 

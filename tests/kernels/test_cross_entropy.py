@@ -72,6 +72,7 @@ def test_rows_survive_large_logits_banned_tokens_and_nan_padding(make, scale, sh
     cross_entropy_rows(padded, vocab, labels, losses, -100, True)
     assert_rounds(losses, expected, torch.float32)
     assert_rounds(padded[:, :vocab].contiguous(), grad, make.dtype)
+    assert not padded[:, vocab:].any()
     # Most probabilities are tiny, so compare them by their ratio too.
     torch.testing.assert_close(padded[:, :vocab].float(), grad, rtol=1e-2, atol=1e-30)
 

@@ -41,7 +41,8 @@ def test_every_kernel_compiles(built, arch):
 
 
 def test_kernels_load_16_bytes_at_a_time(built):
-    assert [kernel for kernel in built if not kernel["wide_loads"]] == []
+    # A few scalar loads fetch a token's angles or a narrow weight. A tile's would number at least 8.
+    assert [kernel for kernel in built if not kernel["wide_loads"] or kernel["scalar_loads"] >= 8] == []
 
 
 def test_a_new_batch_or_length_compiles_nothing(built):
