@@ -1,1 +1,22 @@
 """parcomp: a declarative parallelism compiler for unmodified PyTorch models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from parcomp.errors import CheckpointError, ParcompError, PlanError, TraceError
+from parcomp.plan import Plan
+
+if TYPE_CHECKING:
+    from parcomp.api import compile
+    from parcomp.runtime.sharded import full
+
+__all__ = ["CheckpointError", "ParcompError", "Plan", "PlanError", "TraceError", "compile", "full"]
+
+# Loaded at first use: plans need no torch, and generated code needs no compiler.
+_LAZY = {"compile": "parcomp.api", "full": "parcomp.runtime.sharded"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'parcomp' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,164 @@
+"""`parcomp.compile`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from parcomp.dispatch import DTYPES, Dispatcher, build_variant, check_limits, trace_call
+from parcomp.errors import ParcompError, PlanError
+from parcomp.loading import fill
+from parcomp.passes.arrange import arrange
+from parcomp.passes.schedule import itinerary
+from parcomp.plan import Plan, resolve
+from parcomp.runtime.agreement import together
+from parcomp.runtime.mesh import build_mesh, join_world
+from parcomp.runtime.shards import Shards
+from parcomp.trace import huggingface
+from parcomp.trace.settings import ATTACHED
+from parcomp.trace.signature import Call
+from parcomp.trace.skeleton import Installed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Parameters that compile has taken out of a model, and their names.
+_replaced = WeakIdKeyDictionary()
+
+
+def compile(
+    model: Model,
+    plan: Plan | None = None,
+    *,
+    example: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    weights: str | None = None,
+    seed: int | None = None,
+) -> Model:
+    """Shards and compiles a model in place, and returns it. Every rank calls this.
+
+    `example` is one call's arguments, as a tuple or as a dict of keywords. A transformers model needs none.
+    Without one, another model is traced at its first call. `seed` decides the initial weights of a model
+    built on `meta`; a model that holds weights starts from rank 0's. If this raises, the model is as it was.
+    """
+    world = join_world()
+    device = world.device
+    with together(world) as facts, torch.inference_mode(False), torch.enable_grad():
+        _check_arguments(model, plan, example, weights, seed)
+        on_gpu = device.type == "cuda"
+        bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        settle = functools.partial(resolve, world=world.size, on_gpu=on_gpu, supports_bf16=bf16)
+        plan = settle(plan or Plan())
+        assert isinstance(plan.shard, int)
+        call = _example_call(model, plan, example)
+        traced = trace_call(model, call, plan, device) if call else None
+        storage = arrange(model, traced[0] if traced else None, plan.shard)
+        settle(plan, layers=len(storage.layers))
+        variant = build_variant(model, call, traced, storage, plan, device) if call and traced else None
+        facts["plan"] = "\n".join(
+            f"{k}={v!r}" for k, v in (dataclasses.asdict(plan) | {"seed": seed}).items()
+        )
+        facts["layout"] = "\n".join(
+            f"{s} in unit {unit}, trained={trained}" for unit, trained, s in storage.slots()
+        )
+        facts["buffers"] = "\n".join(f"{name}: {b.dtype}{list(b.shape)}" for name, b in model.named_buffers())
+        facts["order of collectives"] = "\n".join(map(str, itinerary(storage)))
+
+    with torch.inference_mode(False), torch.no_grad():
+        shards = Shards(
+            storage, build_mesh(world, plan.shard), DTYPES[plan.precision], DTYPES[plan.reduce], seed
+        )
+        buffers = fill(model, shards, seed)
+    _swap_tensors(model, {**shards.parameters, **buffers})
+    dispatcher = Dispatcher(model, plan, shards)
+    vars(model).update(
+        forward=dispatcher,
+        plan=plan,
+        data_rank=world.rank,
+        data_size=world.size,
+        generated_code=variant.executable.source if variant else "",
+        num_items=dispatcher.num_items,
+        no_sync=dispatcher.no_sync,
+    )
+    if call and variant:
+        with torch.enable_grad():
+            dispatcher.remember(call, variant)
+    return model
+
+
+def _check_arguments(model: object, plan: object, example: object, weights: object, seed: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ParcompError(f"compile takes a torch.nn.Module, not a {type(model).__name__}")
+    if not isinstance(plan, Plan | None):
+        raise PlanError(
+            f"plan is a {type(plan).__name__}. Pass parcomp.Plan(...) or parcomp.Plan.load(path)."
+        )
+    if not isinstance(example, tuple | Mapping | None):
+        raise ParcompError(
+            f"example is a {type(example).__name__}. Pass a tuple of arguments or a dict of keywords."
+        )
+    if weights is not None:
+        raise PlanError("weights= is not built yet. Load the model with from_pretrained, and compile that.")
+    if isinstance(seed, bool) or not isinstance(seed, int | None):
+        raise ParcompError(f"seed is a {type(seed).__name__}. Pass a whole number.")
+    if any(isinstance(vars(module).get("forward"), Installed) for module in model.modules()):
+        raise ParcompError(
+            "the model, or a part of it, is compiled already. Compile a model once, as a whole."
+        )
+    for name in ATTACHED:
+        if name in dir(model):
+            raise ParcompError(
+                f"the model has an attribute {name!r}, which compile would replace. Rename it."
+            )
+    for name, p in model.named_parameters():
+        if isinstance(p, nn.UninitializedParameter):
+            raise ParcompError(f"{name} belongs to a lazy module. Call the model once, then compile it.")
+        if type(p) is not nn.Parameter or p.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ParcompError(
+                f"{name} is a {type(p).__name__} of {p.dtype}. Parameters must be plain, in fp32, bf16 or fp16."
+            )
+        if p._backward_hooks or p._post_accumulate_grad_hooks:
+            raise ParcompError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
+
+
+def _example_call(
+    model: nn.Module, plan: Plan, example: tuple[Any, ...] | Mapping[str, Any] | None
+) -> Call | None:
+    if example is None:
+        example = huggingface.example(model, min(plan.batch or 2, 2), min(plan.seq_len or 8, 8))
+    if example is None:
+        return None
+    args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
+    call = Call.of(inspect.signature(model.forward), args, kwargs)
+    check_limits(call, plan)
+    return call
+
+
+def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Puts each new tensor wherever its name's old one was, so ties are kept."""
+    _watch_optimizers()
+    _replaced.update({parameter: name for name, parameter in model.named_parameters()})
+    old = [*model.named_parameters(), *model.named_buffers()]
+    new = {id(tensor): tensors[name] for name, tensor in old}
+    for module in model.modules():
+        holders: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for holder in holders:
+            holder.update({key: new[id(tensor)] for key, tensor in holder.items() if tensor is not None})
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def refuse_stale(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        for group in optimizer.param_groups if _replaced else ():
+            for parameter in group["params"]:
+                if parameter in _replaced:
+                    raise ParcompError(
+                        f"this optimizer holds {_replaced[parameter]} from before parcomp.compile, so its steps "
+                        "would not reach the model. Build the optimizer after compile."
+                    )
+
+    register_optimizer_step_pre_hook(refuse_stale)

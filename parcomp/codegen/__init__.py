@@ -1,0 +1,1 @@
+"""Prints a schedule as one Python module, which is the code that runs."""

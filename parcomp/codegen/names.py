@@ -1,0 +1,146 @@
+"""Names for generated code, taken from the model. Nothing of a model's text reaches the code unescaped."""
+
+import keyword
+import os
+import re
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from parcomp.ir.graph import aten, is_item, packet, val
+from parcomp.ir.operators import ops
+from parcomp.ir.program import Program, Segment, Span, Value, span
+
+_RESERVED = frozenset(
+    (
+        *keyword.kwlist,
+        *("abs", "bool", "complex", "float", "int", "max", "min", "pow", "range", "round"),
+        *(
+            "aten",
+            "backward",
+            "device",
+            "draw",
+            "forward",
+            "grads",
+            "i",
+            "kernels",
+            "math",
+            "saved",
+            "seeded",
+        ),
+        *("torch", "weights", "_"),
+    )
+)
+_RESULTS = {
+    ops.attention: ("attention", "lse", "attention_seed"),
+    ops.split_rotary: ("q", "k", "v"),
+    ops.split_rotary_backward: ("grad_qkv",),
+    ops.linear_cross_entropy: ("loss_sum", "labelled", "loss_by_input", "loss_by_weight", "loss_by_bias"),
+    ops.attention_mask: ("mask",),
+    aten.native_dropout: ("dropped", "kept"),
+    aten._to_copy: ("cast",),
+}
+_STATISTICS = {ops.rms_norm: ("rstd",), ops.layer_norm: ("mean", "rstd")}
+
+
+class Scope:
+    """Hands out identifiers that are valid and not in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    def take(self, wanted: str) -> str:
+        base = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:48]
+        base = base if base[:1].isalpha() else f"x{base}"
+        name, number = base, 1
+        while name in self._taken or name in _RESERVED:
+            number += 1
+            name = f"{base}_{number}"
+        self._taken.add(name)
+        return name
+
+    def free(self, name: str) -> None:
+        self._taken.discard(name)
+
+
+def comment(text: str) -> str:
+    """Text that cannot end the comment it is put in."""
+    return text.encode("unicode_escape").decode("ascii")
+
+
+def name_values(program: Program) -> dict[Value, str]:
+    """A value takes over the name of one that its step reads last, so that layers can share a loop."""
+    scope = Scope(program.symbols.names())
+
+    def take(wanted: str) -> str:
+        # Backward calls a value's gradient grad_<name>, which no value may be called.
+        return scope.take(re.sub(r"^[^A-Za-z0-9]*grad(?=[^A-Za-z0-9]|$)", "gradient", wanted))
+
+    names = {value: take(value.name.rpartition(".")[2]) for value in program.inputs}
+    lasting = {*program.inputs, *program.outputs, *(new for _, new in program.updates)}
+    last_read = {value: index for index, step in enumerate(program.steps) for value in step.inputs}
+    for index, step in enumerate(program.steps):
+        for value in step.inputs:
+            if last_read[value] == index and value not in lasting:
+                scope.free(names[value])
+        for value, node in zip(step.outputs, step.segment.outputs, strict=True):
+            names[value] = take(value.name or _role(node))
+    return names
+
+
+def _role(node: Node) -> str:
+    origin = node
+    while packet(origin) in (aten._to_copy, aten.mul, aten.reshape) and len(origin.all_input_nodes) == 1:
+        origin = origin.all_input_nodes[0]
+    is_table = packet(origin) in (aten.cos, aten.sin)
+    return "hidden" if val(node).is_floating_point() and not is_table else _wanted(origin, {})
+
+
+def name_nodes(segment: Segment, inputs: list[str], outputs: list[str], scope: Scope) -> dict[Node, str]:
+    names = {node: scope.take(name) for node, name in zip(segment.inputs, inputs, strict=True)}
+    for cotangent, name in zip(segment.cotangents, outputs, strict=True):
+        if cotangent is not None:
+            names[cotangent] = scope.take(f"grad_{name}_out" if name in inputs else f"grad_{name}")
+    for weight in segment.weights:
+        names[weight] = scope.take("_".join(_weight_name(span(weight))))
+    preferred = {
+        x: f"{name}_out" if name in inputs else name for x, name in zip(segment.outputs, outputs, strict=True)
+    }
+    preferred |= {grad: f"grad_{names[x]}" for x, grad in segment.weight_grads.items()}
+    for node in dict.fromkeys((*segment.forward, *segment.backward)):
+        if not isinstance(val(node), tuple | list):
+            names[node] = scope.take(preferred.get(node) or _wanted(node, names))
+    return names
+
+
+def _weight_name(weight: Span) -> tuple[str, str]:
+    """(module, attribute): q_proj.weight, k_proj.weight and v_proj.weight give (qkv_proj, weight)."""
+    paths = [("", *name.split("."))[-2:] for name in weight.names]
+    modules = [path[-2] for path in paths]
+    if len(modules) == 1:
+        return modules[0], paths[0][-1]
+    suffix = os.path.commonprefix([module[::-1] for module in modules])[::-1]
+    suffix = suffix[suffix.index("_") :] if "_" in suffix else ""
+    stems = [module.removesuffix(suffix) for module in modules]
+    return ("" if all(len(stem) == 1 for stem in stems) else "_").join(stems) + suffix, paths[0][-1]
+
+
+def _wanted(node: Node, names: dict[Node, str]) -> str:
+    if node.op == "placeholder":
+        return "value"
+    call, index = (node.all_input_nodes[0], node.args[1]) if is_item(node) else (node, 0)
+    assert isinstance(index, int)
+    op = packet(call)
+    module = next((_weight_name(span(x))[0] for x in call.all_input_nodes if "span" in x.meta), "")
+    name = getattr(op, "__name__", "value")
+    if op in _RESULTS:
+        return _RESULTS[op][index]
+    if op in _STATISTICS and index:
+        return _STATISTICS[op][index - 1]
+    if module and op in (ops.linear, aten.embedding, *_STATISTICS):
+        return module
+    if module and op is ops.linear_input_grad:
+        return f"grad_{module}_input"
+    if name.endswith("_backward") and index + 1 < len(call.all_input_nodes):
+        return f"grad_{names.get(call.all_input_nodes[index + 1], 'input')}"
+    return str(name)

@@ -1,0 +1,145 @@
+"""Prints a segment as a forward function and a backward function."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Node
+
+from parcomp.codegen.expressions import Printer
+from parcomp.codegen.names import Scope, comment, name_nodes
+from parcomp.ir.graph import is_item, packet, sizes_in, val
+from parcomp.ir.operators import DESTINATIONS, is_random
+from parcomp.ir.program import Segment, span
+from parcomp.ir.sizes import Symbols
+
+_COMMENT_COLUMN = 88
+
+
+def annotate(code: str, note: str) -> str:
+    return f"{code:<{_COMMENT_COLUMN - 2}}  # {note}" if note else code
+
+
+def pack(names: Sequence[str]) -> str:
+    """Names as the left side of an assignment that unpacks."""
+    return ", ".join(names) + ("," if len(names) == 1 else "")
+
+
+class Functions:
+    """A segment's two functions, and what a caller must pass them."""
+
+    def __init__(self, segment: Segment, name: str, inputs: list[str], outputs: list[str], symbols: Symbols):
+        self.segment, self.name = segment, name
+        scope = Scope(symbols.names())
+        units = sorted({span(weight).unit for weight in segment.weights})
+        self._flats = {unit: scope.take("w") for unit in units}
+        self._grad_flats = {unit: scope.take("dw") for unit in units}
+        self._names = name_nodes(segment, inputs, outputs, scope)
+        self._seeds = {node: scope.take("seed") for node in segment.forward if is_random(node)}
+        self._printer = Printer(symbols, self._names)
+        self._saved = [self._names[node] for node in segment.saved]
+        self._saved += [seed for node, seed in self._seeds.items() if node in segment.backward]
+        self.forward_sizes, self.backward_sizes = (
+            symbols.names(sizes_in(nodes)) for nodes in (segment.forward, segment.backward)
+        )
+        self.draws, self.saves = bool(self._seeds), bool(self._saved)
+
+    def forward(self) -> Iterator[str]:
+        segment, names = self.segment, self._names
+        parameters = [names[x] for x in segment.inputs] + [
+            self._flats[u] for u in segment.units_read(segment.forward)
+        ]
+        parameters += [*self.forward_sizes, *["draw"] * self.draws]
+        yield f"def {self.name}_forward({', '.join(parameters)}):"
+        yield from (f"    # {names[x]}: {self._printer.type_of(x)}" for x in segment.inputs)
+        yield from self._body(segment.forward, {*segment.outputs, *segment.saved}, in_backward=False)
+        returned = [names[x] for x in segment.outputs] + [f"[{', '.join(self._saved)}]"] * self.saves
+        yield f"    return {', '.join(returned)}".rstrip()
+
+    def backward(self) -> Iterator[str]:
+        segment, names = self.segment, self._names
+        parameters = [names[x] for x in segment.cotangents if x is not None] + ["saved"] * self.saves
+        parameters += [self._flats[unit] for unit in segment.units_read(segment.backward)]
+        parameters += [self._grad_flats[unit] for unit in segment.units_written] + self.backward_sizes
+        yield f"def {self.name}_backward({', '.join(parameters)}):"
+        if self.saves:
+            yield f"    {pack(self._saved)} = saved"
+            yield "    saved.clear()"
+        returned = [grad for grad in segment.input_grads if grad is not None]
+        yield from self._body(segment.backward, set(returned), in_backward=True)
+        if returned:
+            yield f"    return {', '.join(names[grad] for grad in returned)}"
+
+    def _body(self, nodes: tuple[Node, ...], lasting: set[Node], in_backward: bool) -> Iterator[str]:
+        segment, names = self.segment, self._names
+        calls = [node for node in nodes if not is_item(node)]
+        for weight in dict.fromkeys(x for node in calls for x in node.all_input_nodes if "span" in x.meta):
+            flat = f"{self._flats[span(weight).unit]}.{'trained' if span(weight).trained else 'frozen'}"
+            yield annotate(
+                f"    {names[weight]} = {_view(flat, weight)}", comment(", ".join(span(weight).names))
+            )
+
+        stores: dict[Node, list[Node]] = defaultdict(list)
+        for weight, grad in segment.weight_grads.items() if in_backward else ():
+            stores[grad].append(weight)
+        for grad in (grad for grad in stores if grad not in nodes):
+            yield from self._store(grad, stores[grad])
+
+        readers = Counter(x for node in calls for x in node.all_input_nodes)
+        for node in calls:
+            outputs = self._outputs(node, nodes)
+            direct = {
+                x: DESTINATIONS[packet(node), index]
+                for index, x in enumerate(outputs)
+                if x is not None and (packet(node), index) in DESTINATIONS and len(stores.get(x, ())) == 1
+                if not readers[x] and x not in lasting and stores[x][0] not in segment.accumulated
+            }
+            bound = [x if x not in direct else None for x in outputs]
+            destinations = {keyword: self._destination(stores[x][0]) for x, keyword in direct.items()}
+            yield from self._statement(node, bound, destinations, in_backward)
+            made = [x for x in bound if x is not None]
+            for x in made:
+                yield from self._store(x, stores.get(x, []))
+            readers.subtract(node.all_input_nodes)
+            dead = [x for x in (*node.all_input_nodes, *made) if not readers[x] and x not in lasting]
+            # A forward's inputs are the caller's, and weights are views: dropping them frees nothing.
+            dead = [x for x in dead if x.op != "placeholder" or (in_backward and x in segment.saved)]
+            if dead and node is not calls[-1]:
+                yield f"    del {', '.join(names[x] for x in dead)}"
+
+    def _outputs(self, node: Node, nodes: tuple[Node, ...]) -> list[Node | None]:
+        """What a call binds, result by result; None for one that this pass does not use."""
+        if not isinstance(val(node), tuple | list):
+            return [node if val(node) is not None else None]
+        used = {user.args[1]: user for user in node.users if user in nodes}
+        return [used.get(index) for index in range(len(val(node)))]
+
+    def _statement(
+        self, node: Node, bound: list[Node | None], destinations: dict[str, str], in_backward: bool
+    ) -> Iterator[str]:
+        code = self._printer.call(node, destinations)
+        made = [x for x in bound if x is not None]
+        if made:
+            targets = [self._names[x] if x is not None else "_" for x in bound]
+            code = f"{pack(targets) if isinstance(val(node), tuple | list) else targets[0]} = {code}"
+        notes = [self._printer.type_of(made[0])] if made else []
+        notes += ["recomputed"] * (in_backward and node in self.segment.placements)
+        if node in self._seeds:
+            if not in_backward:
+                yield f"    {self._seeds[node]} = draw()"
+            yield f"    with seeded({self._seeds[node]}, device):"
+            code = f"    {code}"
+        yield annotate(f"    {code}", ", ".join(notes))
+
+    def _destination(self, weight: Node) -> str:
+        return _view(self._grad_flats[span(weight).unit], weight)
+
+    def _store(self, grad: Node, weights: list[Node]) -> Iterator[str]:
+        for weight in weights:
+            method = "add_" if weight in self.segment.accumulated else "copy_"
+            yield f"    {self._destination(weight)}.{method}({self._names[grad]})"
+
+
+def _view(flat: str, weight: Node) -> str:
+    covered = span(weight)
+    piece = f"{flat}[{covered.offset}:{covered.stop}]"
+    return piece if len(covered.shape) == 1 else f"{piece}.view({', '.join(map(str, covered.shape)) or '()'})"

@@ -1,0 +1,1 @@
+"""The program between passes: graphs, sizes, operators, segments and the schedule."""

@@ -1,0 +1,212 @@
+"""Turns a graph that torch traced into this IR's form.
+
+Grad-mode regions are inlined as `detach`, arithmetic on sizes becomes `Size`, operators that change
+nothing go, `view` becomes `reshape` so that no graph depends on strides, and writes in place become new
+values.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from parcomp.ir import writes
+from parcomp.ir.graph import (
+    arguments,
+    aten,
+    call,
+    carries_grad,
+    cast,
+    is_item,
+    is_view,
+    item,
+    packet,
+    refusal,
+    schema,
+    shape,
+    val,
+)
+from parcomp.ir.sizes import SYMBOLIC, size
+from parcomp.torch_private import HigherOrderOperator
+
+_DROPPED = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
+_CASTS = (aten.to, aten.type_as)
+_RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.flatten)
+
+
+@dataclass(eq=False)
+class _Alias:
+    """A tensor of the traced program. A view names its parent; a write to either is seen by both."""
+
+    node: Node
+    parent: "_Alias | None" = None
+    version: int = 0
+    root: "_Alias" = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.root = self.parent.root if self.parent else self
+        self.version = self.root.version
+
+
+def functionalise(
+    module: GraphModule, declare: Callable[[Graph, Node], Any], locate: Callable[[Node], dict[str, str]]
+) -> tuple[Graph, list[Any], dict[Node, Node]]:
+    """Returns the new graph, its results, and the final value of each input that the program wrote to.
+
+    `declare` gives the new graph's stand-in for an input or a constant, and `locate` a node's origin.
+    """
+    rewriter = _Rewriter(declare, locate)
+    outputs = [rewriter.read(x) for x in rewriter.inline(module, None, True)]
+    written = {node: alias.node for node, alias in rewriter.inputs.items() if alias.version}
+    return rewriter.graph, outputs, written
+
+
+class _Rewriter:
+    def __init__(self, declare: Callable[[Graph, Node], Any], locate: Callable[[Node], dict[str, str]]):
+        self.graph, self.declare, self.locate = Graph(), declare, locate
+        self.inputs: dict[Node, _Alias] = {}
+
+    def inline(self, module: GraphModule, given: list[Any] | None, grad: bool) -> list[Any]:
+        env: dict[Node, Any] = {}
+        operands = iter(given or ())
+        for old in module.graph.nodes:
+            if old.op == "output":
+                returned = old.args[0] if isinstance(old.args[0], list | tuple) else [old.args[0]]
+                return [env[x] if isinstance(x, Node) else x for x in returned]
+            old.meta.update(self.locate(old))
+            if old.op == "placeholder" and given is not None:
+                env[old] = next(operands)
+            elif isinstance(old.meta.get("val"), (*SYMBOLIC, int, float)):
+                env[old] = size(val(old))
+            elif old.op == "get_attr" and isinstance(getattr(module, old.target), GraphModule):
+                env[old] = getattr(module, old.target)
+            elif old.op != "call_function":
+                new = self.declare(self.graph, old)
+                env[old] = self.inputs.setdefault(new, _Alias(new))
+            elif isinstance(old.target, HigherOrderOperator):
+                env[old] = self.region(old, [env[x] if isinstance(x, Node) else x for x in old.args], grad)
+            elif is_item(old) and isinstance(env[old.args[0]], list):
+                env[old] = env[old.args[0]][old.args[1]]
+            elif packet(old) not in _DROPPED:
+                last = next(iter(reversed(self.graph.nodes)), None)
+                env[old] = self.operate(old, env, grad)
+                for new in reversed(self.graph.nodes):
+                    if new is last:
+                        break
+                    new.meta.update({k: old.meta[k] for k in ("module", "line") if k in old.meta})
+        raise AssertionError("a graph ends with its output")
+
+    def region(self, old: Node, args: list[Any], grad: bool) -> list[Any]:
+        if old.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            return self.inline(args[1], args[2:], args[0])
+        if old.target is torch.ops.higher_order.wrap_with_autocast:
+            if args[2]:
+                raise refusal(old, "it turns autocast on. Remove that, and set the plan's precision.")
+            return self.inline(args[4], args[5:], grad)
+        raise refusal(old, f"it uses {old.target}, which holds a graph of its own. Use plain operators.")
+
+    def read(self, alias: Any) -> Any:
+        """A tensor's value now. A view is taken again if its memory has been written since."""
+        if not isinstance(alias, _Alias):
+            return alias
+        if alias.parent and alias.version != alias.root.version:
+            view = alias.node
+            alias.node = self.graph.node_copy(view, lambda x: x)
+            alias.node.update_arg(0, self.read(alias.parent))
+            alias.node.meta["needs_grad"] = carries_grad(view.target, alias.node.all_input_nodes, val(view))
+            alias.version = alias.root.version
+        return alias.node
+
+    def detach(self, alias: Any) -> Any:
+        if not isinstance(alias, _Alias) or not self.read(alias).meta["needs_grad"]:
+            return alias
+        return _Alias(call(self.graph, aten.detach.default, alias.node), alias)
+
+    def operate(self, old: Node, env: dict[Node, Any], grad: bool) -> Any:
+        op = packet(old)
+        first = env[old.args[0]] if old.args and isinstance(old.args[0], Node) else None
+        # Such an operator returns the very tensor, gradient and all, even where gradients are off.
+        if _changes_nothing(old):
+            return first
+        if op in (aten.detach, aten.detach_):
+            return self.detach(first)
+        if not grad:
+            env = {x: self.detach(env[x]) for x in old.all_input_nodes}
+            first = env[old.args[0]] if first else None  # type: ignore[index]
+        args, kwargs = map_arg((old.args, old.kwargs), lambda x: self.read(env[x]))
+        assert isinstance(args, tuple) and isinstance(kwargs, dict)
+        if op in _CASTS:
+            return _Alias(call(self.graph, aten._to_copy.default, args[0], dtype=val(old).dtype))
+        if op in _RESHAPES:
+            node = self.copy(old, aten.reshape.default, (args[0], shape(old)), {})
+            return _Alias(node, first if _reshapes_in_place(old) else None)
+        if op is aten.squeeze or op is aten.squeeze_:
+            # Asking makes the graph conditional on the answer, which torch's own tracing does not.
+            [bool(n == 1) for n in val(args[0]).shape]
+            return _Alias(self.copy(old, aten.reshape.default, (args[0], shape(old)), {}), first)
+        if op in (aten.as_strided, aten.as_strided_):
+            raise refusal(old, "as_strided depends on how tensors lie in memory. Use unfold or indexing.")
+        if op in (aten.batch_norm, aten.instance_norm) and arguments(old)["running_mean"] is not None:
+            return self.normalise(old, env, args)
+        if schema(old) is not None and schema(old).is_mutable:
+            target = writes.out_of_place(old)
+            if torch.Tag.inplace_view in old.target.tags:  # type: ignore[union-attr]
+                return _Alias(self.copy(old, target, args, kwargs), first)
+            self.write(old, first, writes.new_value(self.graph, target, args, kwargs))
+            return first
+        node = self.copy(old, old.target, args, kwargs)
+        return _Alias(node, first if is_view(node) and op is not aten.contiguous else None)
+
+    def copy(self, old: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
+        value = old.meta.get("val")
+        if value is None and target is operator.getitem:
+            value = val(args[0])[args[1]]
+        node.meta.update(val=value, needs_grad=carries_grad(target, node.all_input_nodes, value))
+        return node
+
+    def write(self, old: Node, alias: Any, value: Node) -> None:
+        while alias.parent:
+            value = writes.scatter(self.graph, old, self.read(alias), self.read(alias.parent), value)
+            alias = alias.parent
+        alias.node = value
+        alias.version += 1
+
+    def normalise(self, old: Node, env: dict[Node, Any], args: tuple[Any, ...]) -> _Alias:
+        """Batch and instance norm write their running statistics, though their schemas do not say so."""
+        x, weight, bias, mean, variance, training, momentum, eps = args[:8]
+        if not training:
+            return _Alias(self.copy(old, old.target, args, {}))
+        if packet(old) is aten.instance_norm:
+            raise refusal(old, "instance norm with track_running_stats=True is not supported in training.")
+        functional = aten._native_batch_norm_legit_functional.default
+        node = call(self.graph, functional, x, weight, bias, mean, variance, True, momentum, eps)
+        for index in (3, 4):
+            statistic = call(self.graph, aten.detach.default, item(self.graph, node, index))
+            self.write(old, env[old.args[index]], cast(self.graph, statistic, val(args[index]).dtype))  # type: ignore[index]
+        return _Alias(item(self.graph, node, 0))
+
+
+def _changes_nothing(old: Node) -> bool:
+    op = packet(old)
+    if op in _CASTS:
+        return val(old).dtype == val(old.args[0]).dtype and not arguments(old).get("copy")
+    if op is aten.contiguous:
+        return _shares_memory(old)
+    if op in (aten.dropout, aten.dropout_):
+        return not arguments(old)["train"] or arguments(old)["p"] == 0
+    return op in (aten.alias, aten.lift_fresh)
+
+
+def _shares_memory(old: Node) -> bool:
+    return val(old).untyped_storage() is val(old.args[0]).untyped_storage()
+
+
+def _reshapes_in_place(old: Node) -> bool:
+    """Whether the model's reshape made a view, and not a copy."""
+    source = old.all_input_nodes[0]
+    return packet(old) in (aten.view, aten.view_as) or source.op == "placeholder" or _shares_memory(old)

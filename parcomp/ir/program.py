@@ -1,0 +1,151 @@
+"""A traced model: whole at first, then as steps that share segments."""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from parcomp.ir.graph import placeholders
+from parcomp.ir.sizes import Symbols
+from parcomp.runtime.storage import Storage
+
+
+class Kind(enum.Enum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a placeholder of the whole graph gets its tensor. It is the placeholder's meta `source`."""
+
+    kind: Kind
+    name: str
+    index: int = 0  # of an input, among the call's tensors
+    constant: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One call signature of a model as one graph.
+
+    The graph returns the model's tensors, then the new value of each source in `updated`. A result of
+    None is logits that are never built.
+    """
+
+    graph: Graph
+    symbols: Symbols
+    updated: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A weight as a range of a unit's flat buffer: one parameter, or several that were merged.
+
+    It is the meta `span` of a segment's placeholder.
+    """
+
+    unit: int  # a position in the step's units
+    trained: bool
+    offset: int
+    shape: tuple[int, ...]
+    names: tuple[str, ...]  # inside the unit
+    shared: bool  # whether another step reads it too
+
+    @property
+    def stop(self) -> int:
+        return self.offset + math.prod(self.shape)
+
+
+class Placement(enum.Enum):
+    """How backward comes by a value of forward's."""
+
+    KEEP = "keep"
+    RECOMPUTE = "recompute"
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A stretch of the model. Equal stretches share one, so a pass costs per distinct layer.
+
+    Once differentiated, the graph is joint, and the fields after `outputs` say which node is what.
+    """
+
+    name: str
+    graph: Graph
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    cotangents: tuple[Node | None, ...] = ()  # for each output
+    input_grads: tuple[Node | None, ...] = ()  # for each input
+    weight_grads: Mapping[Node, Node] = field(default_factory=dict)
+    accumulated: frozenset[Node] = frozenset()  # weights whose gradient a later step has begun
+    # Set by placement: the calls of each pass in order, and what one hands to the other.
+    placements: Mapping[Node, Placement] = field(default_factory=dict)
+    forward: tuple[Node, ...] = ()
+    backward: tuple[Node, ...] = ()
+    saved: tuple[Node, ...] = ()
+
+    @property
+    def weights(self) -> list[Node]:
+        return [node for node in placeholders(self.graph) if "span" in node.meta]
+
+    @property
+    def gradients(self) -> list[Node]:
+        return [*(grad for grad in self.input_grads if grad is not None), *self.weight_grads.values()]
+
+    def units_read(self, nodes: tuple[Node, ...]) -> list[int]:
+        """The positions of the units whose weights these nodes read."""
+        return sorted({span(x).unit for node in nodes for x in node.all_input_nodes if "span" in x.meta})
+
+    @property
+    def units_written(self) -> list[int]:
+        return sorted({span(weight).unit for weight in self.weight_grads})
+
+
+def span(node: Any) -> Span:
+    found: Span = node.meta["span"]
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor that passes between steps, or into the program."""
+
+    name: str
+    val: torch.Tensor
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a segment."""
+
+    segment: Segment
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    units: tuple[int, ...]
+    layer: int | None  # the unit of the layer that this step belongs to
+
+
+@dataclass(frozen=True)
+class Program:
+    storage: Storage
+    symbols: Symbols
+    inputs: tuple[Value, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Value, ...]
+    updates: tuple[tuple[Value, Value], ...]  # an input, and what it holds after the call
+    # Set by differentiation: for each output, the parameters (by name) and inputs that its gradient reaches.
+    reached: tuple[frozenset[str | Value], ...] = ()
+
+    def parameters_in(self, step: Step, weight: Node) -> list[str]:
+        """The trained parameters that a weight of this step covers."""
+        covered = span(weight)
+        slots = self.storage.units[step.units[covered.unit]].trained.slots
+        return [slot.name for slot in slots if covered.offset <= slot.offset and slot.stop <= covered.stop]

@@ -1,0 +1,99 @@
+"""The schedule: a DAG of tasks on streams, and the check that it can neither stall nor race."""
+
+import enum
+from dataclasses import dataclass
+
+import networkx as nx
+
+from parcomp.errors import ParcompError
+from parcomp.ir.program import Program
+
+
+class Action(enum.Enum):
+    GATHER = "gather"  # a unit's weights
+    COMPUTE = "compute"  # a step
+    RELEASE = "release"  # a unit's own memory
+    CLAIM = "claim"  # a buffer for a unit's gradient
+    REDUCE = "reduce"  # a unit's gradient
+
+
+class Phase(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+@dataclass(frozen=True)
+class Access:
+    """A task's use of a buffer, which holds the weights or the gradient of one unit at a time."""
+
+    pool: str  # "weights" or "gradients"
+    unit: int
+    turn: int | None  # which of the pool's shared buffers; None for the unit's own memory
+
+    @property
+    def buffer(self) -> tuple[str, int | None, int | None]:
+        return self.pool, self.turn, self.unit if self.turn is None else None
+
+
+@dataclass(frozen=True)
+class Task:
+    action: Action
+    phase: Phase
+    subject: int  # a step's index for COMPUTE, else a unit's
+    fills: Access | None = None  # the buffer that this task takes over
+    reads: tuple[Access, ...] = ()
+    writes: tuple[Access, ...] = ()
+
+    @property
+    def stream(self) -> str:
+        return self.action.value if self.action in (Action.GATHER, Action.REDUCE) else "compute"
+
+    def __str__(self) -> str:
+        return f"{self.action.value} {self.subject} in {self.phase.value}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`tasks` is the order in which the host issues them. An edge of `dag` runs from a task to one that
+    waits for it, and its `reason` is "stream", "data", "reuse" or "issue".
+    """
+
+    program: Program
+    tasks: tuple[Task, ...]
+    dag: "nx.DiGraph[Task]"
+
+    def collectives(self) -> list[tuple[Action, Phase, int]]:
+        return [(task.action, task.phase, task.subject) for task in self.tasks if task.stream != "compute"]
+
+
+class ScheduleError(ParcompError):
+    """A pass made a schedule that would hang or race. It is a fault in parcomp, caught before running."""
+
+
+def check(schedule: Schedule) -> None:
+    dag = schedule.dag
+    if not nx.is_directed_acyclic_graph(dag):
+        raise ScheduleError("tasks wait in a cycle: " + ", ".join(str(e[0]) for e in nx.find_cycle(dag)))
+    position = {task: i for i, task in enumerate(schedule.tasks)}
+    for before, after in dag.edges:
+        if position[before] > position[after]:
+            raise ScheduleError(f"{after} is issued before {before}, which it waits for")
+
+    holder: dict[object, int] = {}
+    unordered: dict[object, list[Task]] = {}  # a buffer's last writer, then the readers since
+    for task in schedule.tasks:
+        if task.fills is not None:
+            holder[task.fills.buffer] = task.fills.unit
+        changes = (*task.writes, *([task.fills] if task.fills else []))
+        for access in (*task.reads, *changes):
+            if holder.get(access.buffer) != access.unit:
+                raise ScheduleError(
+                    f"{task} uses a buffer that does not hold unit {access.unit}'s {access.pool}"
+                )
+            earlier = unordered.get(access.buffer, [])
+            for other in earlier if access in changes else earlier[:1]:
+                if not nx.has_path(dag, other, task):
+                    raise ScheduleError(f"{task} races with {other} for a buffer of {access.pool}")
+            unordered[access.buffer] = [task] if access in changes else [*earlier, task]
+        if task.action is Action.RELEASE:
+            del holder[task.writes[0].buffer]

@@ -1,0 +1,100 @@
+"""Sizes that are known only when a call is made, and the conditions on them under which a graph holds."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from parcomp.torch_private import FakeTensorMode, PythonPrinter
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True, eq=False)
+class Size:
+    """An operator's argument that is computed from the call's sizes. It is no node, so it pins no tensor."""
+
+    value: torch.SymInt | torch.SymFloat | torch.SymBool
+
+    @property
+    def expr(self) -> sympy.Basic:
+        return self.value.node.expr
+
+    def __repr__(self) -> str:
+        return str(self.expr)
+
+
+def size(value: Any) -> Any:
+    """A number as a graph holds it: a Size if it varies, else plain."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    expr = value.node.expr
+    return Size(value) if expr.free_symbols else value.node.pytype(expr)
+
+
+def same(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two shapes are equal for every call. Unlike `==`, this adds no condition to the graph."""
+    return [repr(size(n)) for n in one] == [repr(size(n)) for n in other]
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    """A dimension of an input that may vary."""
+
+    name: str
+    symbol: sympy.Symbol
+    value: torch.SymInt
+    input: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The varying dimensions of one trace. Its fake mode records every assumption made about them."""
+
+    mode: FakeTensorMode
+    dimensions: tuple[Dimension, ...]
+
+    def free(self) -> dict[sympy.Symbol, Dimension]:
+        """The symbols that sizes are written in, each with the first dimension that equals it."""
+        found: dict[sympy.Symbol, Dimension] = {}
+        for dimension in self.dimensions:
+            if dimension.value.node.expr.is_Symbol:
+                found.setdefault(dimension.value.node.expr, dimension)
+        return found
+
+    def names(self, sizes: Iterable[Size] | None = None) -> list[str]:
+        """The names of the free symbols that these sizes use, or of all of them."""
+        used = self.free() if sizes is None else {symbol for s in sizes for symbol in s.expr.free_symbols}
+        return [d.name for symbol, d in self.free().items() if symbol in used]
+
+    def source(self, size: Size) -> str:
+        """A size as Python, in those names."""
+        names = {symbol: sympy.Symbol(d.name, **symbol.assumptions0) for symbol, d in self.free().items()}
+        return re.sub(r"(?<!\*)\*(?!\*)", " * ", PythonPrinter().doprint(size.expr.xreplace(names)))
+
+    def conditions(self) -> list[sympy.Basic]:
+        """What tracing and the passes have assumed so far."""
+        env: Any = self.mode.shape_env
+        found = [guard.expr for guard in env.guards]
+        found += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+        for symbol in (d.symbol for d in self.dimensions):
+            bounds = env.var_to_range[symbol]
+            found += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
+            found += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+            found += [sympy.Eq(symbol, env.replacements[symbol])] if symbol in env.replacements else []
+        known = {d.symbol for d in self.dimensions}
+        return [c for c in dict.fromkeys(found) if c is not sympy.true and c.free_symbols <= known]
+
+    def guard(self) -> Callable[..., bool]:
+        """A function of the dimensions' values that says whether the graph holds for them."""
+        test = (
+            " and ".join(f"({PythonPrinter().doprint(condition)})" for condition in self.conditions())
+            or "True"
+        )
+        names = ", ".join(d.symbol.name for d in self.dimensions)
+        return eval(f"lambda {names}: {test}", {"math": math, "torch": torch})

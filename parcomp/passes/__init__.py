@@ -1,0 +1,1 @@
+"""The compiler's passes. Each is a plain function; `parcomp.pipeline` puts them in order."""

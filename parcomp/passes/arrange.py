@@ -1,0 +1,108 @@
+"""Lays a model's parameters out in units and flat buffers. This is done once, for all call signatures."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+from torch.fx import Node
+
+from parcomp.ir.graph import packet
+from parcomp.ir.operators import ops
+from parcomp.ir.program import Kind, Trace
+from parcomp.runtime.storage import Flat, Slot, Storage, Unit
+
+# Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
+_ALIGNMENT = 16
+# A member of a container that is this many times its median size (an embedding, a head) is no layer.
+_OUTSIZED = 4
+
+
+def arrange(model: nn.Module, trace: Trace | None, shard: int) -> Storage:
+    """Layers come from the module tree. The trace, if there is one, puts units in the order of their use,
+    separates what comes before the layers from what comes after, and makes sibling projections adjacent.
+    """
+    parameters = dict(model.named_parameters())
+    layers = set(_layers(model, ""))
+    used = _order_of_use(trace) if trace else []
+
+    members: dict[tuple[str, bool], list[str]] = {}
+    outer = "root"
+    for name in dict.fromkeys((*used, *parameters)):
+        layer = enclosing(name, layers)
+        outer = f"after {layer}" if layer and used else outer
+        members.setdefault((layer, True) if layer else (outer, False), []).append(name)
+    if not used and ("root", False) in members:
+        members = {("root", False): []} | members
+
+    siblings = _siblings(trace) if trace else []
+    units = []
+    for (name, is_layer), names in members.items():
+        trained, frozen = (
+            _flat({n: parameters[n] for n in names if parameters[n].requires_grad == kind}, siblings, shard)
+            for kind in (True, False)
+        )
+        units.append(Unit(name, trained, frozen, is_layer))
+    return Storage(tuple(units))
+
+
+def enclosing(path: str, layers: set[str] | dict[str, int]) -> str | None:
+    """The layer that a module or parameter is, or lies inside."""
+    while path and path not in layers:
+        path = path.rpartition(".")[0]
+    return path or None
+
+
+def _layers(module: nn.Module, prefix: str) -> Iterator[str]:
+    """The members of the outermost lists of modules."""
+    children = {prefix + name: child for name, child in module.named_children()}
+    sizes = {name: sum(p.numel() for p in child.parameters()) for name, child in children.items()}
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    typical = statistics.median_high([n for n in sizes.values() if n] or [0])
+    for name, child in children.items():
+        if is_list and 0 < sizes[name] <= _OUTSIZED * typical and not _is_stack(child):
+            yield name
+        else:
+            yield from _layers(child, name + ".")
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether a member of a list is itself a list of equal blocks, which are then the layers."""
+    kinds = {type(child) for child in module.children()}
+    return isinstance(module, nn.ModuleList | nn.Sequential) and len(kinds) == 1
+
+
+def _parameter(node: object) -> str | None:
+    source = node.meta.get("source") if isinstance(node, Node) else None
+    return source.name if source and source.kind is Kind.PARAMETER else None
+
+
+def _order_of_use(trace: Trace) -> list[str]:
+    names = (_parameter(x) for node in trace.graph.nodes for x in node.all_input_nodes)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _siblings(trace: Trace) -> list[list[str]]:
+    """The weights, and apart from them the biases, of linears that read one input."""
+    groups = []
+    for node in trace.graph.nodes:
+        linears = [u for u in node.users if packet(u) is ops.linear and u.args[0] is node and not u.args[4]]
+        for position in (1, 2) if len(linears) > 1 else ():
+            groups.append([name for linear in sorted(linears) if (name := _parameter(linear.args[position]))])
+    return groups
+
+
+def _flat(parameters: dict[str, nn.Parameter], siblings: Sequence[list[str]], shard: int) -> Flat:
+    group_of = {name: group for group in reversed(siblings) for name in group}
+    slots: dict[str, Slot] = {}
+    stop = 0
+    # Matrices first: siblings that were declared together are then adjacent even without a trace.
+    for first in sorted(parameters, key=lambda name: parameters[name].ndim < 2):
+        for name in group_of.get(first, [first]):
+            if name in parameters and name not in slots:
+                slots[name] = Slot(name, tuple(parameters[name].shape), _round_up(stop, _ALIGNMENT))
+                stop = slots[name].stop
+    return Flat(tuple(slots.values()), _round_up(stop, _ALIGNMENT * shard))
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple

@@ -1,0 +1,199 @@
+"""Gives each distinct segment one joint forward and backward graph, from PyTorch's own derivatives."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from parcomp.errors import ParcompError
+from parcomp.ir.functional import functionalise
+from parcomp.ir.graph import (
+    ancestors,
+    aten,
+    call,
+    evaluate,
+    is_item,
+    is_view,
+    packet,
+    placeholders,
+    prune,
+    refusal,
+    results,
+    untraceable,
+    val,
+)
+from parcomp.ir.operators import ops
+from parcomp.ir.program import Program, Segment, Value, span
+from parcomp.ir.sizes import Symbols, same
+from parcomp.passes.patterns import rewrite
+from parcomp.passes.simplify import drop_identity
+from parcomp.torch_private import enable_python_dispatcher
+
+
+def differentiate(program: Program) -> Program:
+    """Goes from the last step to the first, since which outputs get a gradient depends on their readers."""
+    # For each value and parameter, the program's outputs whose gradient arrives there.
+    arrivals: dict[str | Value, set[int]] = defaultdict(set)
+    for index, output in enumerate(program.outputs):
+        arrivals[output].add(index)
+    joints: dict[object, Segment] = {}
+    variants: dict[object, Segment] = {}
+    steps = []
+    for step in reversed(program.steps):
+        seeded = tuple(bool(arrivals[value]) for value in step.outputs)
+        if (step.segment, seeded) not in joints:
+            joints[step.segment, seeded] = _joint(step.segment, seeded, program.symbols)
+        joint = joints[step.segment, seeded]
+        covered = {weight: program.parameters_in(step, weight) for weight in joint.weight_grads}
+        begun = frozenset(
+            weight for weight, names in covered.items() if any(arrivals[name] for name in names)
+        )
+        steps.append(
+            replace(step, segment=variants.setdefault((joint, begun), replace(joint, accumulated=begun)))
+        )
+
+        targets: list[tuple[list[Any], Node | None]] = [
+            (covered[w], g) for w, g in joint.weight_grads.items()
+        ]
+        targets += [([value], grad) for value, grad in zip(step.inputs, joint.input_grads, strict=True)]
+        for keys, grad in targets:
+            behind = ancestors([grad]) if grad is not None else set()
+            outputs = [
+                v for v, cotangent in zip(step.outputs, joint.cotangents, strict=True) if cotangent in behind
+            ]
+            # A derivative that is zero everywhere (floor, sign) depends on no cotangent, and still arrives.
+            outputs = outputs or [
+                v for v, c in zip(step.outputs, joint.cotangents, strict=True) if c and grad
+            ]
+            for key in keys:
+                arrivals[key].update(*(arrivals[value] for value in outputs))
+
+    ends = {key: found for key, found in arrivals.items() if isinstance(key, str) or key.source}
+    reached = [
+        frozenset(key for key, found in ends.items() if i in found) for i in range(len(program.outputs))
+    ]
+    return replace(program, steps=tuple(reversed(steps)), reached=tuple(reached))
+
+
+def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segment:
+    primals = placeholders(segment.graph)
+    seeds = [
+        x if wanted and x.meta["needs_grad"] else None
+        for x, wanted in zip(segment.outputs, seeded, strict=True)
+    ]
+    module = _trace(segment, primals, seeds, symbols)
+
+    # The traced function took the sizes, then the primals, then the cotangents.
+    originals = [*primals, *(seed for seed in seeds if seed is not None)]
+    traced = [node for node in placeholders(module.graph) if isinstance(val(node), torch.Tensor)]
+    original_of = dict(zip(traced, originals, strict=True))
+    declared: dict[Node, Node] = {}
+
+    def declare(graph: Graph, old: Node) -> Node:
+        if old not in original_of:
+            raise refusal(segment.outputs[0], "a derivative in it makes a tensor from Python data.")
+        node = declared[old] = graph.placeholder(old.name)
+        node.meta.update(val=val(old), needs_grad=False)
+        if "span" in original_of[old].meta:
+            node.meta["span"] = span(original_of[old])
+        return node
+
+    graph, returned, written = functionalise(module, declare, lambda node: {})
+    if written:
+        raise refusal(segment.outputs[0], "an operator in it writes to its input without declaring so.")
+    graph.output(returned)
+    prune(graph)
+    for rule in (drop_identity, drop_identity, _fold_residual_gradient):
+        rewrite(graph, rule)
+    _copy_views_of_weights(graph)
+
+    count = len(segment.outputs)
+    new_primals = [declared[old] for old in traced[: len(primals)]]
+    cotangents = iter(declared[old] for old in traced[len(primals) :])
+    grads = dict(zip(new_primals, results(graph)[count:], strict=True))
+    inputs = tuple(new_primals[primals.index(x)] for x in segment.inputs)
+    return Segment(
+        segment.name,
+        graph,
+        inputs,
+        tuple(results(graph)[:count]),
+        cotangents=tuple(None if seed is None else next(cotangents) for seed in seeds),
+        input_grads=tuple(grads[x] for x in inputs),
+        weight_grads={x: grad for x, grad in grads.items() if "span" in x.meta and grad is not None},
+    )
+
+
+def _trace(segment: Segment, primals: list[Node], seeds: list[Node | None], symbols: Symbols) -> GraphModule:
+    sizes = {symbol: dimension.value for symbol, dimension in symbols.free().items()}
+
+    def joint(*flat: Any) -> list[torch.Tensor | None]:
+        tensors = flat[len(sizes) :]
+        values = dict(zip(primals, tensors, strict=False))
+        bound = dict(zip(sizes, flat, strict=False))
+        for node in segment.graph.nodes:
+            try:
+                evaluate([node], values, bound, torch.device("cpu"))
+            except Exception as error:
+                raise refusal(node, f"{node.target} fails on it: {error}") from error
+        outputs = [values[x] for x in segment.outputs]
+        given = zip(
+            (values[seed] for seed in seeds if seed is not None), tensors[len(primals) :], strict=True
+        )
+        pairs = [(output, cotangent) for output, cotangent in given if output.requires_grad]
+        wanted = [x for x in primals if x.meta["needs_grad"]]
+        grads: dict[Node, Any] = {}
+        if pairs:
+            roots, cotangents = zip(*pairs, strict=True)
+            found = torch.autograd.grad(roots, [values[x] for x in wanted], cotangents, allow_unused=True)
+            grads = dict(zip(wanted, found, strict=True))
+        return [*outputs, *(grads.get(x) for x in primals)]
+
+    def blank(node: Node, requires_grad: bool) -> torch.Tensor:
+        return torch.empty(val(node).shape, dtype=val(node).dtype, device="cpu", requires_grad=requires_grad)
+
+    # Attention that was not fused is spelled out, and oneDNN is off: their CPU operators run on no GPU.
+    portable = sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    try:
+        with symbols.mode, enable_python_dispatcher(), torch.enable_grad(), portable[0], portable[1]:
+            tensors = [blank(x, x.meta["needs_grad"]) for x in primals]
+            tensors += [blank(seed, False) for seed in seeds if seed is not None]
+            module: GraphModule = make_fx(joint)(*sizes.values(), *tensors)
+            return module
+    except ParcompError:
+        raise
+    except Exception as error:
+        last = segment.outputs[0].meta
+        cause = f"its backward cannot be traced: {type(error).__name__}: {str(error).splitlines()[0]}"
+        raise untraceable(last.get("module"), last.get("line"), cause) from error
+
+
+def _copy_views_of_weights(graph: Graph) -> None:
+    """A view of a gathered weight would change under its reader when the buffer takes its next turn."""
+
+    def views_weight(node: Node) -> bool:
+        return views_weight(node.all_input_nodes[0]) if is_view(node) else "span" in node.meta
+
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        output.args = (
+            [call(graph, aten.clone.default, x) if x and views_weight(x) else x for x in results(graph)],
+        )
+
+
+def _fold_residual_gradient(graph: Graph, node: Node) -> Node | None:
+    """The gradient that bypasses a norm is added by the norm's backward kernel."""
+    if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
+        return None
+    for dx, other in (node.all_input_nodes[::-1], node.all_input_nodes):
+        norm = dx.all_input_nodes[0] if is_item(dx) and dx.args[1] == 0 and len(dx.users) == 1 else None
+        if norm is None or packet(norm) not in (ops.rms_norm_backward, ops.layer_norm_backward):
+            continue
+        alike = same(val(dx).shape, val(other).shape) and val(dx).dtype == val(other).dtype
+        if alike and norm.args[-1] is None and other < norm:
+            norm.update_arg(len(norm.args) - 1, other)
+            return dx
+    return None

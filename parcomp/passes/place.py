@@ -1,0 +1,90 @@
+"""Decides, for each value that backward needs, whether it is kept or recomputed."""
+
+import enum
+from dataclasses import replace
+
+from torch.fx import Node
+
+from parcomp.ir.graph import ancestors, aten, is_check, is_item, is_view, packet
+from parcomp.ir.operators import is_random, ops
+from parcomp.ir.program import Placement, Program, Segment
+
+
+class Policy(enum.Enum):
+    NONE = "none"
+    CHEAP = "auto"
+    FULL = "full"
+
+
+# One pass over memory makes these again, from a value that their own backward needs in any case.
+_NEARLY_FREE = (ops.rms_norm, ops.layer_norm, ops.gated, ops.gated_pair, aten.gelu, aten.silu)
+
+
+def place_activations(program: Program, recompute: str | int) -> Program:
+    """A number recomputes the first so many layers. "full" is every layer, or a model without any."""
+    layers = program.storage.layers
+    whole = set(layers[:recompute]) if isinstance(recompute, int) else set(layers or [None])
+    placed: dict[tuple[Segment, Policy], Segment] = {}
+    steps = []
+    for step in program.steps:
+        if recompute in ("auto", "none"):
+            policy = Policy(recompute)
+        else:
+            policy = Policy.FULL if step.layer in whole else Policy.NONE
+        if (step.segment, policy) not in placed:
+            placed[step.segment, policy] = apply_placements(step.segment, _choose(step.segment, policy))
+        steps.append(replace(step, segment=placed[step.segment, policy]))
+    return replace(program, steps=tuple(steps))
+
+
+def _forward_calls(segment: Segment) -> list[Node]:
+    """The calls that the outputs need, and all results of those calls, in order."""
+    needed = ancestors([*segment.outputs, *filter(is_check, segment.graph.nodes)])
+    calls = (node for node in segment.graph.nodes if node.op == "call_function")
+    return [node for node in calls if node in needed or (is_item(node) and node.args[0] in needed)]
+
+
+def _choose(segment: Segment, policy: Policy) -> dict[Node, Placement]:
+    placements = {}
+    from_weights = set(segment.weights)
+    for node in _forward_calls(segment):
+        op = packet(node.args[0] if is_item(node) else node)
+        # Keeping a view, or anything made of weights alone, would pin or copy a gathered buffer.
+        if all(x in from_weights for x in node.all_input_nodes) and not is_random(node):
+            from_weights.add(node)
+        again = (
+            node in from_weights
+            or is_view(node)
+            or (policy is Policy.FULL and op is not ops.linear_cross_entropy)
+            or (policy is Policy.CHEAP and op in _NEARLY_FREE and not (is_item(node) and node.args[1] != 0))
+        )
+        placements[node] = Placement.RECOMPUTE if again else Placement.KEEP
+    # Several results are kept one by one. Their operator runs again only for one that is not.
+    for node in placements:
+        if any(is_item(user) for user in node.users):
+            placements[node] = Placement.RECOMPUTE
+    return placements
+
+
+def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Segment:
+    """Orders both passes. A value is recomputed just before backward first reads it."""
+
+    def is_given(node: Node) -> bool:
+        return node.op == "placeholder" or placements.get(node) is Placement.KEEP
+
+    needed = ancestors(segment.gradients, stop=is_given)
+    done: dict[Node, None] = {}
+
+    def run(node: Node) -> None:
+        missing = ancestors([node], stop=lambda x: is_given(x) or x in done)
+        missing |= {user for x in missing if not is_given(x) for user in x.users if is_item(user)} & needed
+        done.update(dict.fromkeys(sorted(x for x in missing if not is_given(x) and x not in done)))
+
+    for node in segment.graph.nodes:
+        if node in needed and not is_given(node) and (node not in placements or node in segment.gradients):
+            run(node)
+    saved = [x for x in segment.graph.nodes if x in needed and is_given(x)]
+    saved = [x for x in saved if "span" not in x.meta and x not in segment.cotangents]
+    kept = ancestors([*segment.outputs, *saved, *filter(is_check, placements)])
+    forward = tuple(node for node in placements if node in kept)
+    return replace(segment, placements=placements, forward=forward, backward=tuple(done), saved=tuple(saved))

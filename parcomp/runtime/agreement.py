@@ -1,0 +1,59 @@
+"""Makes ranks fail together during set-up, where one failing alone would leave the others waiting."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from parcomp.errors import ParcompError, PlanError
+from parcomp.runtime.mesh import World
+
+_FAILURE = "failure"
+
+
+@contextmanager
+def together(world: World) -> Iterator[dict[str, str]]:
+    """Runs a block that communicates nothing, then compares a hash of the facts it put in the dictionary.
+
+    If the block raised on any rank, or any fact differs between ranks, every rank raises.
+    """
+    facts: dict[str, str] = {}
+    try:
+        yield facts
+    except Exception as error:
+        _exchange(world, {_FAILURE: f"{type(error).__name__}: {error}"})
+        raise
+    everyone = _exchange(world, facts)
+    for rank, theirs in enumerate(everyone):
+        if _FAILURE in theirs:
+            kind = PlanError if theirs[_FAILURE].startswith("PlanError") else ParcompError
+            raise kind(f"compile failed on rank {rank} with {theirs[_FAILURE]}")
+    for rank, theirs in enumerate(everyone):
+        for topic, text in everyone[0].items():
+            if theirs.get(topic) != text:
+                first, other = _first_difference(text, theirs.get(topic, ""))
+                raise PlanError(
+                    f"ranks 0 and {rank} disagree about the {topic}: {first} against {other}. "
+                    "Give every rank the same model, plan and example."
+                )
+
+
+def _exchange(world: World, facts: dict[str, str]) -> list[dict[str, str]]:
+    """Every rank's facts, or nothing where their hashes are all equal."""
+    if world.group is None:
+        return []
+    digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7])
+    extremes = torch.tensor([digest, -digest], device=world.device)
+    dist.all_reduce(extremes, op=dist.ReduceOp.MAX)
+    if extremes.sum().item() == 0:
+        return []
+    everyone: list[dict[str, str]] = [{}] * world.size
+    dist.all_gather_object(everyone, facts)
+    return everyone
+
+
+def _first_difference(one: str, other: str) -> tuple[str, str]:
+    pairs = zip([*one.splitlines(), "nothing"], [*other.splitlines(), "nothing"], strict=False)
+    return next((a, b) for a, b in pairs if a != b)

@@ -1,0 +1,142 @@
+"""Runs a generated program as one node of autograd."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parcomp.errors import ParcompError
+from parcomp.runtime.gradients import Gradients
+from parcomp.runtime.shards import Shards
+from parcomp.runtime.weights import Weights
+from parcomp.torch_private import will_engine_execute
+
+
+@dataclass(frozen=True)
+class Executable:
+    """A generated module, and what the runtime must know to call it."""
+
+    source: str
+    forward: Callable[..., Any]
+    backward: Callable[..., Any] | None
+    # For each output, the parameters and the inputs that its gradient reaches.
+    reached_parameters: tuple[frozenset[str], ...]
+    reached_inputs: tuple[frozenset[int], ...]
+    # The outputs whose gradient backward takes.
+    differentiable: tuple[bool, ...]
+    # The inputs that the model writes to. Their new values follow the outputs.
+    updated: tuple[int, ...]
+
+
+def run(
+    program: Executable, shards: Shards, inputs: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> Sequence[torch.Tensor]:
+    if program.backward is None:
+        with torch.no_grad():
+            return _forward(program, shards, Weights(shards), inputs, sizes)[0]
+    # The parameters are passed only so that torch.autograd.grad comes here to be refused.
+    trained = [piece.parameter for pieces in shards.trained for piece in pieces]
+    anchor = torch.empty(0, requires_grad=True)
+    return _Call.apply((program, shards, sizes, len(inputs)), anchor, *inputs, *trained)
+
+
+@contextmanager
+def _running(shards: Shards) -> Iterator[None]:
+    try:
+        with torch.autocast(shards.device.type, enabled=False):
+            yield
+    finally:
+        shards.gather_stream.join()
+        shards.reduce_stream.join()
+
+
+def _forward(
+    program: Executable,
+    shards: Shards,
+    weights: Weights,
+    inputs: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+) -> tuple[list[torch.Tensor], dict[int, list[Any]]]:
+    # Backward, and any recomputation in it, must see an updated buffer as this call found it.
+    found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
+    with _running(shards):
+        results, saved = program.forward(weights, shards.draw, *found, *sizes)
+    count = len(results) - len(program.updated)
+    for index, value in zip(program.updated, results[count:], strict=True):
+        inputs[index].copy_(value)
+    # New tensor objects: an output that is also saved would otherwise keep its own graph alive.
+    return [output.detach() for output in results[:count]], saved
+
+
+def _versions(saved: dict[int, list[Any]]) -> list[int]:
+    return [x._version for values in saved.values() for x in values if isinstance(x, torch.Tensor)]
+
+
+def _weight_versions(shards: Shards) -> list[int]:
+    return [part._version for flats in shards.slices for part in flats]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Executable, Shards, Sequence[int], int], *tensors: torch.Tensor) -> Any:
+        program, shards, sizes, count = ctx.call = call
+        weights = Weights(shards)
+        outputs, saved = _forward(program, shards, weights, tensors[1 : 1 + count], sizes)
+        ctx.pending = weights, saved, _versions(saved), _weight_versions(shards)
+        ctx.types = [(output.shape, output.dtype) for output in outputs]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(o for o, d in zip(outputs, program.differentiable, strict=True) if not d)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> Any:
+        program, shards, sizes, _ = ctx.call
+        _check_backward(ctx, shards)
+        weights, saved, _, _ = ctx.pending
+        ctx.pending = None
+
+        given = [i for i, grad in enumerate(upstream) if grad is not None]
+        parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
+        inputs = frozenset[int]().union(*(program.reached_inputs[i] for i in given))
+        cotangents = [
+            torch.zeros((), dtype=dtype, device=shards.device).expand(shape) if grad is None else grad
+            for grad, (shape, dtype), wanted in zip(upstream, ctx.types, program.differentiable, strict=True)
+            if wanted
+        ]
+        grads = Gradients(shards, parameters)
+        with _running(shards):
+            input_grads = program.backward(weights, grads, saved, *cotangents, *sizes)
+        shards.unsynced = not shards.syncing
+        results: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for index in inputs:
+            results[2 + index] = input_grads[index]
+        return tuple(results)
+
+
+def _check_backward(ctx: Any, shards: Shards) -> None:
+    if ctx.pending is None:
+        raise ParcompError(
+            "backward has already run through this call, and freed what it saved. "
+            "Add the losses and call backward once, or call the model again."
+        )
+    if torch.is_grad_enabled():
+        raise ParcompError("a compiled model has no second derivatives: call backward without create_graph")
+    if not will_engine_execute(ctx.next_functions[0][0]):
+        raise ParcompError(
+            "torch.autograd.grad and backward(inputs=...) cannot pass through a compiled model, which "
+            "reduces gradients straight into .grad. Call backward() and read .grad."
+        )
+    _, saved, versions, weight_versions = ctx.pending
+    if _weight_versions(shards) != weight_versions:
+        raise ParcompError(
+            "the parameters changed between this call and its backward. Run backward before optimizer.step()."
+        )
+    if _versions(saved) != versions:
+        raise ParcompError(
+            "an input, output or buffer that backward needs was changed in place after the call. "
+            "Change a clone of it."
+        )

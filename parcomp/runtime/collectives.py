@@ -1,0 +1,50 @@
+"""The collectives that parcomp issues, with the differences between torch versions and back ends hidden.
+
+Each runs on the current stream. A group of None is this rank alone.
+"""
+
+import torch
+import torch.distributed as dist
+
+Group = dist.ProcessGroup | None
+
+
+def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Fills `whole` with every rank's part. `part` may be this rank's slice of `whole`."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(whole, part, group=group)
+
+
+def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Fills `part` with this rank's slice of the mean of `whole`. `part` may be that slice of `whole`."""
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    if _averages(group):
+        scatter(part, whole, op=dist.ReduceOp.AVG, group=group)
+    else:
+        total = torch.empty_like(part)
+        scatter(total, whole, group=group)
+        torch.div(total, group.size(), out=part)
+
+
+def all_reduce_mean(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+    if _averages(group):
+        dist.all_reduce(tensor, op=dist.ReduceOp.AVG, group=group)
+    else:
+        dist.all_reduce(tensor, group=group)
+        tensor.div_(group.size())
+
+
+def all_reduce_sum(tensor: torch.Tensor, group: Group) -> None:
+    if group is not None:
+        dist.all_reduce(tensor, group=group)
+
+
+def broadcast_from_first(tensor: torch.Tensor, group: Group) -> None:
+    if group is not None:
+        # As bytes, since no back end carries every dtype that a buffer can have.
+        dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=0)
+
+
+def _averages(group: dist.ProcessGroup) -> bool:
+    """Whether the back end divides inside the collective. The stand-in for NCCL is treated as NCCL."""
+    return dist.get_backend(group) in ("nccl", "fake")

@@ -1,0 +1,34 @@
+"""Randomness that can be replayed: each random operator runs under a seed of its own, which is saved."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def mix(*parts: int | str | None) -> int:
+    """A seed that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def draw(*salt: int | None) -> int:
+    """A seed from torch's CPU generator, so `torch.manual_seed` decides it. Salt sets data ranks apart."""
+    return mix(int(torch.randint(2**62, (), device="cpu")), *salt)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Runs the block with the default generators seeded, and puts them back as they were."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        index = torch.cuda.current_device()
+        generators.append(torch.cuda.default_generators[index])
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,102 @@
+"""The weight gradients of one backward pass, from the buffers that GEMMs write to each `.grad`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from parcomp.errors import ParcompError
+from parcomp.runtime import collectives
+from parcomp.runtime.sharded import ShardedTensor
+from parcomp.runtime.shards import MASTER_DTYPE, Piece, Shards
+
+_VOTES = "votes"
+
+
+class Gradients:
+    def __init__(self, shards: Shards, reached: frozenset[str]) -> None:
+        """`reached` names the parameters that get a gradient on this rank."""
+        self._shards, self._reached = shards, reached
+        self._whole: dict[int, torch.Tensor] = {}
+        self._in_flight: dict[int, torch.Tensor] = {}
+        # Every rank votes, but only one that misses a parameter waits to read the count.
+        self._names = [piece.name for pieces in shards.trained for piece in pieces]
+        if len(reached) == len(self._names):
+            self._votes = torch.ones(len(reached), device=shards.device)
+        else:
+            self._votes = torch.tensor([float(n in reached) for n in self._names], device=shards.device)
+        if self._names and shards.mesh.world.group is not None:
+            with shards.reduce_stream.task(_VOTES):
+                collectives.all_reduce_sum(self._votes, shards.mesh.world.group)
+
+    def __getitem__(self, unit: int) -> torch.Tensor:
+        return self._whole[unit]
+
+    def claim(self, unit: int, buffer: int | None = None, zero: Sequence[tuple[int, int]] = ()) -> None:
+        """Takes a shared buffer, or new memory, for a unit's gradient. `zero` is what nothing will write."""
+        shards = self._shards
+        size = shards.storage.units[unit].trained.size
+        if buffer is None:
+            self._whole[unit] = torch.empty(size, dtype=shards.reduce_dtype, device=shards.device)
+        else:
+            self._whole[unit] = shards.gradient_buffers[buffer][:size]
+        for start, stop in zero:
+            self._whole[unit][start:stop].zero_()
+
+    def reduce(self, unit: int) -> None:
+        """Starts averaging a unit's gradient over the data ranks, and adding it to `.grad`."""
+        shards, whole = self._shards, self._whole[unit]
+        mesh = shards.mesh
+        present = [(piece, self._local(piece)) for piece in shards.trained[unit]]
+        old = [(piece, local) for piece, local in present if local is not None]
+        new = [piece for piece, local in present if local is None and self._is_reached(piece.name)]
+
+        mean = kept = shards.own_slice(whole)
+        if new and (mesh.shard > 1 or whole.dtype != MASTER_DTYPE):
+            kept = torch.empty(mean.numel(), dtype=MASTER_DTYPE, device=shards.device)
+            mean = kept if whole.dtype == MASTER_DTYPE else mean
+        self._in_flight[unit] = kept
+        totals = [local for _, local in old]
+        addends = [mean[piece.start : piece.stop] for piece, _ in old]
+
+        with shards.reduce_stream.task(unit):
+            if mesh.shard_group is not None:
+                collectives.reduce_scatter_mean(mean, whole, mesh.shard_group)
+            replicas = mesh.replica_group if shards.syncing else None
+            # What earlier passes have averaged is equal on all replicas, so averaging it again keeps it.
+            catches_up = replicas is not None and shards.unsynced
+            if old and catches_up:
+                torch._foreach_add_(addends, totals)
+            if replicas is not None:
+                collectives.all_reduce_mean(mean, replicas)
+            if old:
+                (torch._foreach_copy_ if catches_up else torch._foreach_add_)(totals, addends)
+            if kept is not mean:
+                kept.copy_(mean)
+        for piece in new:
+            piece.parameter.grad = ShardedTensor(kept[piece.start : piece.stop], piece.ownership)
+
+    def wait(self, unit: int) -> None:
+        """Holds later computation until a unit is reduced, after which its buffer is free."""
+        self._shards.reduce_stream.wait(unit)
+        del self._whole[unit], self._in_flight[unit]
+
+    def _is_reached(self, name: str) -> bool:
+        return name in self._reached or name in self._reached_anywhere
+
+    @cached_property
+    def _reached_anywhere(self) -> frozenset[str]:
+        self._shards.reduce_stream.wait(_VOTES)
+        return frozenset(name for name, votes in zip(self._names, self._votes.tolist(), strict=True) if votes)
+
+    @staticmethod
+    def _local(piece: Piece) -> torch.Tensor | None:
+        grad = piece.parameter.grad
+        if grad is None:
+            return None
+        if not isinstance(grad, ShardedTensor):
+            raise ParcompError(
+                f"{piece.name}.grad was replaced by a plain tensor, which backward cannot add to. "
+                "Write into the gradient with copy_, or set it to None."
+            )
+        return grad.local

@@ -1,0 +1,87 @@
+"""What a compiled model keeps on one rank: its slices of the weights, and the buffers that layers share."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from parcomp.runtime.boxes import boxes_of_range
+from parcomp.runtime.draws import draw
+from parcomp.runtime.mesh import Mesh
+from parcomp.runtime.sharded import Ownership, ShardedTensor
+from parcomp.runtime.storage import Flat, Storage
+from parcomp.runtime.streams import SideStream
+
+MASTER_DTYPE = torch.float32
+
+
+class Flats(NamedTuple):
+    """A unit's two flat tensors. Either may be empty."""
+
+    trained: torch.Tensor
+    frozen: torch.Tensor
+
+
+class Piece(NamedTuple):
+    """A parameter, and the range of this rank's slice that belongs to it."""
+
+    name: str
+    parameter: nn.Parameter
+    ownership: Ownership
+    start: int
+    stop: int
+
+
+class Shards:
+    def __init__(
+        self, storage: Storage, mesh: Mesh, compute: torch.dtype, reduce: torch.dtype, seed: int | None
+    ) -> None:
+        self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
+        self.device = mesh.world.device
+        self.draw = partial(draw, seed, mesh.world.rank)
+        self.slices = [
+            Flats(
+                torch.zeros(unit.trained.size // mesh.shard, dtype=MASTER_DTYPE, device=self.device),
+                torch.zeros(unit.frozen.size // mesh.shard, dtype=compute, device=self.device),
+            )
+            for unit in storage.units
+        ]
+        pairs = list(zip(storage.units, self.slices, strict=True))
+        self.trained = [self._cut(unit.trained, flats.trained, True) for unit, flats in pairs]
+        frozen = [self._cut(unit.frozen, flats.frozen, False) for unit, flats in pairs]
+        self.parameters = {p.name: p.parameter for pieces in self.trained + frozen for p in pieces}
+
+        layers = [flats for unit, flats in pairs if unit.is_layer]
+        turns = range(min(2, len(layers)))
+        widest = max((sum(map(self.gathered_size, flats)) for flats in layers), default=0)
+        self.weight_buffers = [torch.empty(widest, dtype=compute, device=self.device) for _ in turns]
+        widest = max((flats.trained.numel() * mesh.shard for flats in layers), default=0)
+        self.gradient_buffers = [
+            torch.empty(widest if mesh.shard > 1 else 0, dtype=reduce, device=self.device) for _ in turns
+        ]
+        self.gather_stream, self.reduce_stream = SideStream(self.device), SideStream(self.device)
+
+        self.syncing = True  # False inside no_sync
+        self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
+
+    def gathered_size(self, part: torch.Tensor) -> int:
+        """Elements that gathering this slice needs: none where it is whole and ready to compute with."""
+        ready = self.mesh.shard == 1 and part.dtype == self.compute_dtype
+        return 0 if ready else part.numel() * self.mesh.shard
+
+    def own_slice(self, whole: torch.Tensor) -> torch.Tensor:
+        size = whole.numel() // self.mesh.shard
+        return whole[self.mesh.shard_rank * size : (self.mesh.shard_rank + 1) * size]
+
+    def _cut(self, flat: Flat, part: torch.Tensor, trained: bool) -> list[Piece]:
+        first = self.mesh.shard_rank * part.numel()
+        pieces = []
+        for slot in flat.slots:
+            start, stop = (min(max(end - first, 0), part.numel()) for end in (slot.offset, slot.stop))
+            skipped = first + start - slot.offset if stop > start else 0
+            boxes = boxes_of_range(slot.shape, skipped, skipped + stop - start)
+            ownership = Ownership(slot.shape, boxes, self.mesh.shard_group)
+            parameter = nn.Parameter(ShardedTensor(part[start:stop], ownership), requires_grad=trained)
+            pieces.append(Piece(slot.name, parameter, ownership, start, stop))
+        return pieces

@@ -1,0 +1,39 @@
+"""A stream beside the compute stream, ordered against it by events. On a CPU everything runs in order."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class SideStream:
+    """Memory that this stream uses is allocated on the compute stream before `task`, and freed only after
+    `wait` or `join`. The allocator's own ordering is then enough, and `record_stream` is never needed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        # High priority: a collective that queues behind a GEMM's blocks holds up every other rank.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._finished: dict[object, torch.cuda.Event] = {}
+
+    @contextmanager
+    def task(self, key: object) -> Iterator[None]:
+        """Runs the block on this stream, after all the computation that has been issued so far."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_event(torch.cuda.current_stream().record_event())
+        with torch.cuda.stream(self._stream):
+            yield
+        self._finished[key] = self._stream.record_event()
+
+    def wait(self, key: object) -> None:
+        """Holds later computation until the task of that key has finished."""
+        if key in self._finished:
+            torch.cuda.current_stream().wait_event(self._finished.pop(key))
+
+    def join(self) -> None:
+        """Holds later computation until every task has finished."""
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_event(self._stream.record_event())
+            self._finished.clear()

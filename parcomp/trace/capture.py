@@ -1,0 +1,139 @@
+"""Traces one call signature of a model to a functional graph."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from parcomp.ir.functional import functionalise
+from parcomp.ir.graph import placeholders, prune, refusal, sizes_in, untraceable, val
+from parcomp.ir.program import Kind, Source, Trace
+from parcomp.ir.sizes import Symbols
+from parcomp.torch_private import FakeTensor, FakeTensorMode
+from parcomp.trace import attention, huggingface, origin
+from parcomp.trace.export import DATA_DEPENDENT, export
+from parcomp.trace.signature import Call, Returned
+from parcomp.trace.skeleton import skeleton
+
+_ROOT = "model"
+
+
+def capture(model: nn.Module, call: Call, compute: torch.dtype) -> tuple[Trace, Returned]:
+    """The model's graph for calls like this one, in the present grad mode, with weights in `compute`."""
+    for name, module in model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            raise untraceable(
+                name, None, "it has a backward hook, which the compiled backward would never call."
+            )
+    try:
+        return _capture(model, call, compute, fuse_attention=True)
+    except attention.Unrecognised as reason:
+        traced = _capture(model, call, compute, fuse_attention=False)
+        warnings.warn(f"parcomp runs this model's own, slower attention: {reason}", stacklevel=2)
+        return traced
+
+
+def _capture(
+    model: nn.Module, call: Call, compute: torch.dtype, fuse_attention: bool
+) -> tuple[Trace, Returned]:
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(tensor: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+        shape, dtype = tensor.shape, compute if is_parameter else tensor.dtype
+        with mode:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+    copy = skeleton(model, fake)
+    huggingface.prepare(copy, call.with_tensors(call.tensors)[1])
+    if fuse_attention:
+        attention.install(copy)
+    exported, findings = export(copy, call, compute)
+
+    inputs = _Inputs(copy, call, exported)
+    graph, outputs, written = functionalise(
+        exported.graph_module, inputs.declare, lambda n: origin.of_node(n, _ROOT)
+    )
+    for target, value in written.items():
+        _check_update(target, value)
+    graph.output([*outputs, *written.values()])
+    graph.output_node().meta["names"] = findings.output_names
+    attention.finish(graph)
+    prune(graph)
+    attention.check_unread(graph)
+    for node in graph.nodes:
+        if free_unbacked_symbols([node.meta.get("val"), *(size.value for size in sizes_in([node]))]):
+            raise refusal(node, DATA_DEPENDENT)
+
+    traced_mode = next((val(x).fake_mode for x in reversed(placeholders(graph))), mode)
+    # Export has closed its record of assumptions, and the passes have more to add.
+    traced_mode.shape_env.frozen = False
+    updated = tuple(target.meta["source"] for target in written)
+    return Trace(graph, Symbols(traced_mode, findings.dimensions), updated), findings.returned
+
+
+def _check_update(target: Node, value: Node) -> None:
+    source = target.meta["source"]
+    if source.kind is Kind.CONSTANT:
+        raise refusal(value, f"it writes to {source.name!r}, a plain tensor. Register that as a buffer.")
+    if source.kind is Kind.PARAMETER or target.meta["needs_grad"]:
+        raise refusal(
+            value, f"it writes in place to the {source.kind.value} {source.name!r}. Work on a clone."
+        )
+
+
+class _Inputs:
+    """Declares one placeholder for each distinct tensor that the exported graph takes."""
+
+    def __init__(self, copy: nn.Module, call: Call, exported: Any) -> None:
+        self._call, self._constants = call, exported.constants
+        self._specs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
+        self._user = [name for name, spec in self._specs.items() if spec.kind is InputKind.USER_INPUT]
+        self._state = dict(copy.named_parameters(remove_duplicate=False))
+        self._state |= dict(copy.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+        self._first_name = {id(tensor): name for name, tensor in reversed(self._state.items())}
+        self._declared: dict[object, Node] = {}
+
+    def declare(self, graph: Graph, old: Node) -> Node:
+        key, source, requires_grad = self._identify(old)
+        if key not in self._declared:
+            node = self._declared[key] = graph.placeholder(old.name)
+            node.meta.update(
+                val=val(old), source=source, needs_grad=requires_grad and torch.is_grad_enabled()
+            )
+        return self._declared[key]
+
+    def _identify(self, old: Node) -> tuple[object, Source, bool]:
+        spec = self._specs[old.name]
+        if spec.kind is InputKind.USER_INPUT:
+            index = self._user.index(old.name)
+            source = Source(Kind.INPUT, self._call.tensor_names[index], index)
+            return index, source, self._call.tensors[index].requires_grad
+        name = (spec.target or old.name).removeprefix(_ROOT + ".")
+        if name in self._state:
+            tensor = self._state[name]
+            name = self._first_name[id(tensor)]
+            kind = Kind.PARAMETER if isinstance(tensor, nn.Parameter) else Kind.BUFFER
+            return name, Source(kind, name), kind is Kind.PARAMETER and tensor.requires_grad
+        constant = self._constants.get(spec.target)
+        if type(constant) is not torch.Tensor or constant.requires_grad or constant.is_meta:
+            what = "a copy of a parameter or buffer" if isinstance(constant, FakeTensor) else repr(name)
+            user = next(iter(old.users), old)
+            where = origin.of_node(user, _ROOT)
+            raise untraceable(
+                where.get("module"),
+                where.get("line"),
+                f"it uses {what}, which needs a gradient or has no values, and is not registered with "
+                "the model. Reach it as a parameter or a buffer of a module.",
+            )
+        # Equal small constants are one input, so that equal layers are called alike.
+        is_literal = "lifted_tensor" in name and constant.numel() <= 16
+        key = (constant.dtype, repr(constant.tolist())) if is_literal else ("constant", name)
+        return (
+            key,
+            Source(Kind.CONSTANT, "constant" if "lifted_tensor" in name else name, constant=constant),
+            False,
+        )

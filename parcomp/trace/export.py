@@ -1,0 +1,161 @@
+"""Runs torch.export on a weightless copy of a model, and turns each way it can fail into a TraceError."""
+
+import contextlib
+import io
+import random
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from parcomp.errors import TraceError
+from parcomp.ir.graph import untraceable
+from parcomp.ir.sizes import SYMBOLIC, Dimension
+from parcomp.trace import origin
+from parcomp.trace.attention import Unrecognised
+from parcomp.trace.settings import settings
+from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
+from parcomp.trace.watch import Refused, Watch, check_derivative
+
+DATA_DEPENDENT = (
+    "it reads a tensor's values in Python, to branch on them or to find a size, and a graph cannot follow "
+    "that. Use torch.where or a mask, or pass the choice as a plain argument."
+)
+
+
+class Findings:
+    """What one run of the model showed, beside its graph."""
+
+    dimensions: tuple[Dimension, ...]
+    returned: Returned
+    output_names: list[str]
+
+
+class _Flat(nn.Module):
+    """The model as a function from a flat list of tensors to another."""
+
+    def __init__(self, model: nn.Module, run: Any) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(self.run(self.model, tensors))
+
+
+def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedProgram, Findings]:
+    findings = Findings()
+
+    def run(model: nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        findings.dimensions = _dimensions(call, tensors)
+        _share_sizes(call, tensors)
+        args, kwargs = call.with_tensors(tensors)
+        before, chance = settings(copy.modules()), _python_random_state()
+        # `forward`, since the model's own hooks still run around the compiled call.
+        with Watch(compute):
+            output = model.forward(*args, **kwargs)
+        _check_no_side_effects(copy, before, chance)
+        return _results(output, findings)
+
+    grad = torch.is_grad_enabled()
+    examples = [
+        torch.empty(t.shape, dtype=t.dtype, requires_grad=grad and t.requires_grad) for t in call.tensors
+    ]
+    try:
+        # torch prints the partial graph when it fails.
+        with contextlib.redirect_stderr(io.StringIO()):
+            exported = torch.export.export(
+                _Flat(copy, run), (examples,), dynamic_shapes=(_varying(call),), strict=False
+            )
+    except (Unrecognised, TraceError):
+        raise
+    except Exception as error:
+        raise untraceable(*origin.of_error(error, copy), _cause(error)) from error
+    return exported, findings
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Refused):
+        return str(error)
+    kind = type(error).__name__
+    if isinstance(error, GuardOnDataDependentSymNode) or kind.startswith(("DataDependent", "DynamicOutput")):
+        return DATA_DEPENDENT
+    return f"{kind}: {str(error).strip().splitlines()[0] if str(error).strip() else 'no message'}"
+
+
+def _varying(call: Call) -> list[dict[int, Any]]:
+    """The first two dimensions of every tensor may vary, and so may any other that equals the length.
+
+    A size of 1 is traced as it is, since a graph cannot tell whether it was meant to broadcast.
+    """
+    main = call.tensors[call.main].shape if call.main is not None else ()
+    length = main[1] if len(main) > 1 else None
+    return [
+        {dim: Dim.AUTO for dim, n in enumerate(t.shape) if n > 1 and (dim < 2 or n == length)}
+        for t in call.tensors
+    ]
+
+
+def _dimensions(call: Call, tensors: list[torch.Tensor]) -> tuple[Dimension, ...]:
+    found = []
+    for index, tensor in enumerate(tensors):
+        for dim, n in enumerate(tensor.shape):
+            if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol:
+                name = ("batch", "seq")[dim] if index == call.main and dim < 2 else f"size_{index}_{dim}"
+                found.append(Dimension(name, n.node.expr, n, index, dim))
+    return tuple(found)
+
+
+def _share_sizes(call: Call, tensors: list[torch.Tensor]) -> None:
+    """Tensors of the main one's shape, such as labels and masks, are taken to keep it. A guard checks that."""
+    for given, traced in zip(call.tensors, tensors, strict=True):
+        if call.main is not None and given.shape == call.tensors[call.main].shape:
+            for n, main in zip(traced.shape[:2], tensors[call.main].shape, strict=False):
+                bool(n == main)
+
+
+def _results(output: Any, findings: Findings) -> list[torch.Tensor]:
+    paths, structure = flatten_output(output)
+    tensors, findings.output_names = [], []
+    for path, leaf in paths:
+        if isinstance(leaf, torch.Tensor):
+            check_derivative(leaf)
+            tensors.append(leaf)
+            name = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
+            findings.output_names.append(str(name or "output"))
+        elif not isinstance(leaf, (*PLAIN, *SYMBOLIC)):
+            raise Refused(
+                f"it returns a {type(leaf).__name__}. A compiled model returns tensors, numbers, text and "
+                "None, or tuples, lists, dicts and dataclasses of them."
+            )
+    # A returned size is fixed by asking for it, which makes the trace conditional on it.
+    plain = [x.node.pytype(x) if isinstance(x, SYMBOLIC) else x for _, x in paths]
+    findings.returned = Returned(
+        tuple(None if isinstance(x, torch.Tensor) else Fixed(x) for x in plain), structure
+    )
+    return tensors
+
+
+def _python_random_state() -> object:
+    state: Any = numpy.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _check_no_side_effects(copy: nn.Module, before: list[dict[str, Any]], chance: object) -> None:
+    if _python_random_state() != chance:
+        cause = (
+            "it draws from Python's or numpy's generator, and a graph would repeat that draw. Use torch.rand."
+        )
+        raise untraceable(None, None, cause)
+    for (name, module), old, new in zip(copy.named_modules(), before, settings(copy.modules()), strict=True):
+        changed = [key for key in old | new if old.get(key, module) != new.get(key, module)]
+        if changed:
+            code = getattr(module.forward, "__code__", None)
+            raise untraceable(
+                name,
+                f"{code.co_filename}:{code.co_firstlineno}" if code else None,
+                f"its attribute {changed[0]!r} changes during forward, which a graph would not repeat. "
+                "Return the value, or keep it in a buffer of fixed shape.",
+            )

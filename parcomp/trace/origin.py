@@ -1,0 +1,42 @@
+"""Finds the module and source line that a node or an exception came from."""
+
+import linecache
+import os
+import re
+import traceback
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PACKAGE))
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def of_node(node: Node, prefix: str) -> dict[str, str]:
+    """A node's meta `module` and `line`. Paths in the traced graph start with `prefix`."""
+    found = {}
+    if stack := node.meta.get("nn_module_stack"):
+        found["module"] = next(reversed(stack.values()))[0].removeprefix(prefix).removeprefix(".")
+    if line := _last_line(_FRAME.findall(node.meta.get("stack_trace") or "")):
+        found["line"] = line
+    return found
+
+
+def of_error(error: BaseException, model: nn.Module) -> tuple[str | None, str | None]:
+    """The innermost of the model's modules that was running, and the last line outside torch."""
+    names = {id(module): name for name, module in model.named_modules()}
+    frames = list(traceback.walk_tb(error.__traceback__))
+    running = [names[id(f.f_locals["self"])] for f, _ in frames if id(f.f_locals.get("self")) in names]
+    line = _last_line([(frame.f_code.co_filename, str(number)) for frame, number in frames])
+    return running[-1] if running else None, line
+
+
+def _last_line(frames: list[tuple[str, str]]) -> str | None:
+    own = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<frozen"))]
+    own = [frame for frame in own if os.path.basename(frame[0]) != "contextlib.py"]
+    if not own:
+        return None
+    file, number = own[-1]
+    return f"{file}:{number}: {linecache.getline(file, int(number)).strip()}"

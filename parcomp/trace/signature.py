@@ -1,0 +1,101 @@
+"""A call taken apart into its tensors and everything else, which decides whether a trace can serve it."""
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parcomp.errors import TraceError
+from parcomp.torch_private import pytree
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+# A number under this name changes with every step, so it is passed as a tensor and not baked in.
+NUM_ITEMS = "num_items_in_batch"
+
+
+@dataclass(frozen=True)
+class Call:
+    leaves: list[Any]
+    structure: Any
+    names: list[str]  # of the leaves
+
+    @classmethod
+    def of(cls, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+        declared = list(signature.parameters)
+        order = {name: i for i, name in enumerate(declared)}
+        ordered = {name: kwargs[name] for name in sorted(kwargs, key=lambda n: (order.get(n, len(order)), n))}
+        if isinstance(ordered.get(NUM_ITEMS), int | float):
+            ordered[NUM_ITEMS] = torch.tensor(float(ordered[NUM_ITEMS]))
+        paths, structure = pytree.tree_flatten_with_path((tuple(args), ordered))
+        names = []
+        for (_, argument, *_), leaf in paths:
+            name = getattr(argument, "key", None) or declared[min(argument.idx, len(declared) - 1)]
+            if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+                raise TraceError(
+                    f"cannot trace the argument {name!r}, a {type(leaf).__name__}. A compiled model takes "
+                    "tensors, numbers, text and None, or tuples, lists and dicts of them."
+                )
+            names.append(name)
+        return cls([leaf for _, leaf in paths], structure, names)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [name for name, x in zip(self.names, self.leaves, strict=True) if isinstance(x, torch.Tensor)]
+
+    @property
+    def main(self) -> int | None:
+        """The tensor whose first two dimensions count as the batch and the length."""
+        return next((i for i, tensor in enumerate(self.tensors) if tensor.ndim), None)
+
+    def key(self) -> Hashable:
+        """All of the call but its tensors' sizes and contents."""
+        grad = torch.is_grad_enabled()
+        kinds = tuple(
+            (x.dtype, x.ndim, grad and x.requires_grad) if isinstance(x, torch.Tensor) else (type(x), x)
+            for x in self.leaves
+        )
+        return self.structure, kinds, grad
+
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return args, kwargs
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A returned value that is the same for every call of a trace."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The shape of what a model returns. A leaf of None stands for the next of the graph's results."""
+
+    leaves: tuple[Fixed | None, ...]
+    structure: Any
+
+    def rebuild(self, results: Sequence[Any]) -> Any:
+        given = iter(results)
+        return pytree.tree_unflatten([x.value if x else next(given) for x in self.leaves], self.structure)
+
+
+def flatten_output(output: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """The leaves of an output with their paths, looking inside dataclasses too."""
+    while True:
+        paths, structure = pytree.tree_flatten_with_path(output)
+        unknown = next((type(leaf) for _, leaf in paths if dataclasses.is_dataclass(type(leaf))), None)
+        if unknown is None:
+            return paths, structure
+        torch.export.register_dataclass(unknown)

@@ -1,0 +1,34 @@
+"""A copy of a model without its weights, so that tracing and initialising leave the model as it was."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from parcomp.errors import TraceError
+from parcomp.trace.settings import ATTACHED
+
+
+class Installed:
+    """Base of the `forward` that compile puts on a model. A skeleton gets back the one it replaced."""
+
+    replaced: Callable[..., object] | None
+
+
+def skeleton(model: nn.Module, stand_in: Callable[[torch.Tensor, bool], torch.Tensor]) -> nn.Module:
+    """`stand_in` gets each parameter or buffer, and whether it is a parameter. Ties are kept."""
+    memo: dict[int, object] = {id(b): stand_in(b, False) for b in model.buffers()}
+    for p in model.parameters():
+        memo[id(p)] = nn.Parameter(stand_in(p, True), requires_grad=p.requires_grad)
+    own = vars(model)
+    installed = own.get("forward")
+    if isinstance(installed, Installed):
+        own = {name: value for name, value in own.items() if name not in (*ATTACHED, "forward")}
+        own |= {"forward": installed.replaced} if installed.replaced else {}
+    twin = memo[id(model)] = object.__new__(type(model))
+    try:
+        vars(twin).update(copy.deepcopy(own, memo))
+    except Exception as error:
+        raise TraceError(f"cannot trace the model, since copy.deepcopy of it fails: {error}") from error
+    return twin
