@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from parcomp.dispatch import DTYPES, Dispatcher, build_variant, check_limits, trace_call
-from parcomp.errors import ParcompError, PlanError
+from parcomp.dispatch import Dispatcher, check_limits
+from parcomp.errors import ParcompError, PlanError, TraceError
 from parcomp.loading import fill
 from parcomp.passes.arrange import arrange
 from parcomp.passes.schedule import itinerary
@@ -24,6 +24,7 @@ from parcomp.trace import huggingface
 from parcomp.trace.settings import ATTACHED
 from parcomp.trace.signature import Call
 from parcomp.trace.skeleton import Installed
+from parcomp.variant import DTYPES, build_variant, trace_call
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -119,10 +120,11 @@ def _check_arguments(model: object, plan: object, example: object, weights: obje
             raise ParcompError(f"{name} belongs to a lazy module. Call the model once, then compile it.")
         if type(p) is not nn.Parameter or p.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ParcompError(
-                f"{name} is a {type(p).__name__} of {p.dtype}. Parameters must be plain, in fp32, bf16 or fp16."
+                f"{name} is a {type(p).__name__} of {p.dtype}. "
+                "Parameters must be plain, in fp32, bf16 or fp16."
             )
         if p._backward_hooks or p._post_accumulate_grad_hooks:
-            raise ParcompError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
+            raise TraceError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
 
 
 def _example_call(
@@ -144,6 +146,9 @@ def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None
     _replaced.update({parameter: name for name, parameter in model.named_parameters()})
     old = [*model.named_parameters(), *model.named_buffers()]
     new = {id(tensor): tensors[name] for name, tensor in old}
+    for name, parameter in model.named_parameters():
+        # Marks that other libraries put on a parameter, such as one that exempts it from weight decay.
+        vars(tensors[name]).update(vars(parameter) | vars(tensors[name]))
     for module in model.modules():
         holders: list[dict[str, Any]] = [module._parameters, module._buffers]
         for holder in holders:
@@ -157,8 +162,8 @@ def _watch_optimizers() -> None:
             for parameter in group["params"]:
                 if parameter in _replaced:
                     raise ParcompError(
-                        f"this optimizer holds {_replaced[parameter]} from before parcomp.compile, so its steps "
-                        "would not reach the model. Build the optimizer after compile."
+                        f"this optimizer holds {_replaced[parameter]} from before parcomp.compile, so its "
+                        "steps would not reach the model. Build the optimizer after compile."
                     )
 
     register_optimizer_step_pre_hook(refuse_stale)

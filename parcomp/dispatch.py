@@ -1,113 +1,28 @@
-"""The `forward` of a compiled model: finds the program for a call, compiling one if none holds, and runs it."""
+"""The `forward` of a compiled model: finds or compiles the program for a call, and runs it."""
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import nn
 
-from parcomp import pipeline
-from parcomp.codegen.module import emit, load
 from parcomp.errors import ParcompError, PlanError
-from parcomp.ir.graph import results
-from parcomp.ir.program import Kind, Source, Trace
-from parcomp.ir.sizes import Dimension
-from parcomp.passes.labels import Counter, label_counter
+from parcomp.ir.program import Kind
 from parcomp.plan import Plan
 from parcomp.runtime import collectives
-from parcomp.runtime.call import Executable, run
+from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.shards import Shards
-from parcomp.runtime.storage import Storage
-from parcomp.torch_private import shape_config
-from parcomp.trace.capture import capture
 from parcomp.trace.settings import Structure, settings
-from parcomp.trace.signature import NUM_ITEMS, Call, Returned
+from parcomp.trace.signature import NUM_ITEMS, Call
 from parcomp.trace.skeleton import Installed
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+from parcomp.variant import Variant, build_variant, trace_call
 
 _MANY_TRACES = 16
 _MOST_KEPT = 64
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The program for one call signature, over the sizes for which it `holds`."""
-
-    executable: Executable
-    sources: tuple[Source, ...]
-    constants: Mapping[Source, torch.Tensor]
-    dimensions: tuple[Dimension, ...]
-    free: Mapping[sympy.Symbol, Dimension]
-    fixed: tuple[tuple[int, int, int], ...]  # (input, dim, size) for every other dimension
-    guard: Callable[..., bool]
-    returned: Returned
-    built: tuple[bool, ...]  # for each tensor that the model returns
-    count_labels: Counter | None
-
-    def sizes(self, tensors: Sequence[torch.Tensor]) -> dict[sympy.Symbol, int]:
-        return {symbol: tensors[d.input].shape[d.dim] for symbol, d in self.free.items()}
-
-    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        varying = (tensors[d.input].shape[d.dim] for d in self.dimensions)
-        return all(tensors[i].shape[dim] == n for i, dim, n in self.fixed) and self.guard(*varying)
-
-
-@contextmanager
-def _compiling(device: torch.device) -> Iterator[None]:
-    """Sizes 0 and 1 are not assumed away, so that a model's branch on them becomes a condition of the trace."""
-    grad = torch.is_grad_enabled()
-    with (
-        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(devices=[]),
-    ):
-        yield
-
-
-def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
-    with _compiling(device):
-        trace, returned = capture(model, call, DTYPES[plan.precision])
-        return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
-
-
-def build_variant(
-    model: nn.Module,
-    call: Call,
-    traced: tuple[Trace, Returned],
-    storage: Storage,
-    plan: Plan,
-    device: torch.device,
-) -> Variant:
-    trace, returned = traced
-    with _compiling(device):
-        schedule = pipeline.lower(trace, storage, plan)
-        choices = ", ".join(f"{f}={getattr(plan, f)}" for f in ("shard", "precision", "recompute", "kernels"))
-        title = f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
-        executable = load(emit(schedule, title, device.type), schedule.program)
-        sources = tuple(value.source for value in schedule.program.inputs if value.source)
-        constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
-    varying = {(d.input, d.dim) for d in trace.symbols.dimensions}
-    fixed = [
-        (i, dim, n)
-        for i, t in enumerate(call.tensors)
-        for dim, n in enumerate(t.shape)
-        if (i, dim) not in varying
-    ]
-    outputs = results(trace.graph)
-    built = tuple(x is not None for x in outputs[: len(outputs) - len(trace.updated)])
-    return Variant(
-        executable, sources, constants, trace.symbols.dimensions, trace.symbols.free(), tuple(fixed), trace.symbols.guard(),
-        returned, built, label_counter(trace),
-    )  # fmt: skip
 
 
 def check_limits(call: Call, plan: Plan) -> None:
@@ -128,7 +43,7 @@ class Dispatcher(Installed):
         self.__signature__ = inspect.signature(model.forward)
         self.__name__ = "forward"
         self._structure = Structure(model)
-        self._variants: list[tuple[Hashable, object, Variant]] = []  # the latest used comes first
+        self._variants: list[tuple[object, object, Variant]] = []  # the latest used comes first
         self._traces = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -214,7 +129,8 @@ class Dispatcher(Installed):
         if self._traces == _MANY_TRACES:
             warnings.warn(
                 f"parcomp is tracing this model for the {_MANY_TRACES}th time. A Python number that changes "
-                "between calls, as an argument or an attribute, needs a trace for each value: make it a tensor.",
+                "between calls, as an argument or an attribute, needs a trace for each value. "
+                "Make it a tensor.",
                 stacklevel=2,
             )
         model, plan, shards = self._model, self._plan, self._shards

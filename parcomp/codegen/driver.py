@@ -26,7 +26,7 @@ def differentiable(program: Program) -> tuple[bool, ...]:
 class Driver:
     def __init__(
         self, schedule: Schedule, names: Mapping[Value, str], functions: Mapping[Segment, Functions]
-    ):
+    ) -> None:
         self._schedule, self._program = schedule, schedule.program
         self._names, self._functions = names, functions
         self._sizes = self._program.symbols.names()
@@ -34,7 +34,8 @@ class Driver:
 
     def forward(self) -> Iterator[str]:
         program, names = self._program, self._names
-        yield f"def forward({', '.join(['weights', 'draw', *(names[x] for x in program.inputs), *self._sizes])}):"
+        parameters = ["weights", "draw", *(names[x] for x in program.inputs), *self._sizes]
+        yield f"def forward({', '.join(parameters)}):"
         yield "    saved = {}"
         yield from self._tasks(Phase.FORWARD)
         returned = [names[x] for x in (*program.outputs, *(new for _, new in program.updates))]
@@ -44,7 +45,8 @@ class Driver:
         program = self._program
         seeded = [x for x, wanted in zip(program.outputs, differentiable(program), strict=True) if wanted]
         self._has_grad = set(seeded)
-        yield f"def backward({', '.join(['weights', 'grads', 'saved', *map(self._grad, seeded), *self._sizes])}):"
+        parameters = ["weights", "grads", "saved", *map(self._grad, seeded), *self._sizes]
+        yield f"def backward({', '.join(parameters)}):"
         yield from self._tasks(Phase.BACKWARD)
         returned = [f"{i}: {self._grad(x)}" for i, x in enumerate(program.inputs) if x in self._has_grad]
         yield f"    return {{{', '.join(returned)}}}"

@@ -12,14 +12,16 @@ from parcomp import kernels
 from parcomp.ir.graph import arguments, aten, refusal, schema, val
 from parcomp.ir.sizes import Size, Symbols, size
 
-_DTYPES = {
-    **{torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"},
-    **{torch.int64: "int64", torch.int32: "int32", torch.bool: "bool"},
-}
 _INFIX = {
-    **{aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"},
-    **{aten.add.Scalar: "+", aten.mul.Scalar: "*", aten.div.Scalar: "/", aten.mm.default: "@"},
-    **{aten.eq.Scalar: "==", aten.ne.Scalar: "!="},
+    aten.add.Tensor: "+",
+    aten.sub.Tensor: "-",
+    aten.mul.Tensor: "*",
+    aten.mul.Scalar: "*",
+    aten.div.Tensor: "/",
+    aten.div.Scalar: "/",
+    aten.mm.default: "@",
+    aten.eq.Scalar: "==",
+    aten.ne.Scalar: "!=",
 }
 _METHODS = frozenset(
     (
@@ -92,9 +94,8 @@ class Printer:
             return f'float("{value}")'
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             return str(value)
-        for kind in (type(None), bool, int, float, complex, str):
-            if isinstance(value, kind):
-                return kind.__repr__(value)  # type: ignore[arg-type]
+        if type(value) in (type(None), bool, int, float, complex, str):
+            return repr(value)
         raise refusal(node, f"{node.target} is given a {type(value).__name__}, which code cannot spell.")
 
     def type_of(self, node: Node) -> str:
@@ -102,4 +103,5 @@ class Printer:
         if not isinstance(tensor, torch.Tensor):
             return ""
         dims = ", ".join(self.literal(size(n), node) for n in tensor.shape)
-        return f"{_DTYPES.get(tensor.dtype, str(tensor.dtype).removeprefix('torch.'))}[{dims}]"
+        dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+        return f"{dtype}[{dims}]"

@@ -1,7 +1,6 @@
 """Names for generated code, taken from the model. Nothing of a model's text reaches the code unescaped."""
 
 import keyword
-import os
 import re
 from collections.abc import Iterable
 
@@ -119,8 +118,8 @@ def _weight_name(weight: Span) -> tuple[str, str]:
     modules = [path[-2] for path in paths]
     if len(modules) == 1:
         return modules[0], paths[0][-1]
-    suffix = os.path.commonprefix([module[::-1] for module in modules])[::-1]
-    suffix = suffix[suffix.index("_") :] if "_" in suffix else ""
+    suffix = "_" + modules[0].rpartition("_")[2]
+    suffix = suffix if all(module.endswith(suffix) for module in modules) else ""
     stems = [module.removesuffix(suffix) for module in modules]
     return ("" if all(len(stem) == 1 for stem in stems) else "_").join(stems) + suffix, paths[0][-1]
 

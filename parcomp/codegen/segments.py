@@ -27,7 +27,9 @@ def pack(names: Sequence[str]) -> str:
 class Functions:
     """A segment's two functions, and what a caller must pass them."""
 
-    def __init__(self, segment: Segment, name: str, inputs: list[str], outputs: list[str], symbols: Symbols):
+    def __init__(
+        self, segment: Segment, name: str, inputs: list[str], outputs: list[str], symbols: Symbols
+    ) -> None:
         self.segment, self.name = segment, name
         scope = Scope(symbols.names())
         units = sorted({span(weight).unit for weight in segment.weights})

@@ -66,7 +66,9 @@ def functionalise(
 
 
 class _Rewriter:
-    def __init__(self, declare: Callable[[Graph, Node], Any], locate: Callable[[Node], dict[str, str]]):
+    def __init__(
+        self, declare: Callable[[Graph, Node], Any], locate: Callable[[Node], dict[str, str]]
+    ) -> None:
         self.graph, self.declare, self.locate = Graph(), declare, locate
         self.inputs: dict[Node, _Alias] = {}
 

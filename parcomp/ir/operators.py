@@ -186,6 +186,10 @@ _define(
     "scale_gradient(Tensor gradient, Tensor scale, ScalarType dtype) -> Tensor",
     lambda gradient, scale, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
 )
+_define(
+    "opaque_backward(Tensor grad, Tensor[] inputs, int[] wanted, str operator) -> Tensor[]",
+    lambda grad, inputs, wanted, operator: [_like(inputs[i]) for i in wanted],
+)
 
 # The argument through which an operator writes a result straight into the gradient buffer.
 DESTINATIONS = {

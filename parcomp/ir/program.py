@@ -31,6 +31,12 @@ class Source:
     constant: torch.Tensor | None = None
 
 
+def parameter_name(node: object) -> str | None:
+    """The name of the parameter that a node of the whole graph stands for, if it does."""
+    source = node.meta.get("source") if isinstance(node, Node) else None
+    return source.name if source and source.kind is Kind.PARAMETER else None
+
+
 @dataclass(frozen=True)
 class Trace:
     """One call signature of a model as one graph.

@@ -8,6 +8,7 @@ from parcomp.kernels.cross_entropy import linear_cross_entropy, scale_gradient
 from parcomp.kernels.gated import gated, gated_backward, gated_pair, gated_pair_backward
 from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward
 from parcomp.kernels.linear import linear, linear_bias_grad, linear_input_grad, linear_weight_grad
+from parcomp.kernels.opaque import opaque_backward
 from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
 
@@ -26,6 +27,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_input_grad",
     "linear_weight_grad",
+    "opaque_backward",
     "rms_norm",
     "rms_norm_backward",
     "rotary",

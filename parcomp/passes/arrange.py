@@ -4,11 +4,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from torch import nn
-from torch.fx import Node
 
 from parcomp.ir.graph import packet
 from parcomp.ir.operators import ops
-from parcomp.ir.program import Kind, Trace
+from parcomp.ir.program import Trace, parameter_name
 from parcomp.runtime.storage import Flat, Slot, Storage, Unit
 
 # Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
@@ -71,13 +70,8 @@ def _is_stack(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(kinds) == 1
 
 
-def _parameter(node: object) -> str | None:
-    source = node.meta.get("source") if isinstance(node, Node) else None
-    return source.name if source and source.kind is Kind.PARAMETER else None
-
-
 def _order_of_use(trace: Trace) -> list[str]:
-    names = (_parameter(x) for node in trace.graph.nodes for x in node.all_input_nodes)
+    names = (parameter_name(x) for node in trace.graph.nodes for x in node.all_input_nodes)
     return [name for name in dict.fromkeys(names) if name]
 
 
@@ -87,7 +81,9 @@ def _siblings(trace: Trace) -> list[list[str]]:
     for node in trace.graph.nodes:
         linears = [u for u in node.users if packet(u) is ops.linear and u.args[0] is node and not u.args[4]]
         for position in (1, 2) if len(linears) > 1 else ():
-            groups.append([name for linear in sorted(linears) if (name := _parameter(linear.args[position]))])
+            groups.append(
+                [name for linear in sorted(linears) if (name := parameter_name(linear.args[position]))]
+            )
     return groups
 
 

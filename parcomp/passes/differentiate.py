@@ -5,17 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.fx import Graph, Node
 
-from parcomp.errors import ParcompError
 from parcomp.ir.functional import functionalise
 from parcomp.ir.graph import (
     ancestors,
     aten,
     call,
-    evaluate,
     is_item,
     is_view,
     packet,
@@ -23,15 +19,14 @@ from parcomp.ir.graph import (
     prune,
     refusal,
     results,
-    untraceable,
     val,
 )
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Program, Segment, Value, span
 from parcomp.ir.sizes import Symbols, same
+from parcomp.passes.joint import trace_joint
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.simplify import drop_identity
-from parcomp.torch_private import enable_python_dispatcher
 
 
 def differentiate(program: Program) -> Program:
@@ -85,7 +80,7 @@ def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segm
         x if wanted and x.meta["needs_grad"] else None
         for x, wanted in zip(segment.outputs, seeded, strict=True)
     ]
-    module = _trace(segment, primals, seeds, symbols)
+    module = trace_joint(segment, seeds, symbols)
 
     # The traced function took the sizes, then the primals, then the cotangents.
     originals = [*primals, *(seed for seed in seeds if seed is not None)]
@@ -125,50 +120,6 @@ def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segm
         input_grads=tuple(grads[x] for x in inputs),
         weight_grads={x: grad for x, grad in grads.items() if "span" in x.meta and grad is not None},
     )
-
-
-def _trace(segment: Segment, primals: list[Node], seeds: list[Node | None], symbols: Symbols) -> GraphModule:
-    sizes = {symbol: dimension.value for symbol, dimension in symbols.free().items()}
-
-    def joint(*flat: Any) -> list[torch.Tensor | None]:
-        tensors = flat[len(sizes) :]
-        values = dict(zip(primals, tensors, strict=False))
-        bound = dict(zip(sizes, flat, strict=False))
-        for node in segment.graph.nodes:
-            try:
-                evaluate([node], values, bound, torch.device("cpu"))
-            except Exception as error:
-                raise refusal(node, f"{node.target} fails on it: {error}") from error
-        outputs = [values[x] for x in segment.outputs]
-        given = zip(
-            (values[seed] for seed in seeds if seed is not None), tensors[len(primals) :], strict=True
-        )
-        pairs = [(output, cotangent) for output, cotangent in given if output.requires_grad]
-        wanted = [x for x in primals if x.meta["needs_grad"]]
-        grads: dict[Node, Any] = {}
-        if pairs:
-            roots, cotangents = zip(*pairs, strict=True)
-            found = torch.autograd.grad(roots, [values[x] for x in wanted], cotangents, allow_unused=True)
-            grads = dict(zip(wanted, found, strict=True))
-        return [*outputs, *(grads.get(x) for x in primals)]
-
-    def blank(node: Node, requires_grad: bool) -> torch.Tensor:
-        return torch.empty(val(node).shape, dtype=val(node).dtype, device="cpu", requires_grad=requires_grad)
-
-    # Attention that was not fused is spelled out, and oneDNN is off: their CPU operators run on no GPU.
-    portable = sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    try:
-        with symbols.mode, enable_python_dispatcher(), torch.enable_grad(), portable[0], portable[1]:
-            tensors = [blank(x, x.meta["needs_grad"]) for x in primals]
-            tensors += [blank(seed, False) for seed in seeds if seed is not None]
-            module: GraphModule = make_fx(joint)(*sizes.values(), *tensors)
-            return module
-    except ParcompError:
-        raise
-    except Exception as error:
-        last = segment.outputs[0].meta
-        cause = f"its backward cannot be traced: {type(error).__name__}: {str(error).splitlines()[0]}"
-        raise untraceable(last.get("module"), last.get("line"), cause) from error
 
 
 def _copy_views_of_weights(graph: Graph) -> None:

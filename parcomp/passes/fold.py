@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from parcomp.ir.graph import aten, call, is_item, placeholders, results, val
-from parcomp.ir.program import Kind, Program, Segment, Span, Step, Trace, Value
+from parcomp.ir.program import Program, Segment, Span, Step, Trace, Value, parameter_name
 from parcomp.passes.arrange import enclosing
 from parcomp.runtime.storage import Storage
 
@@ -16,11 +16,7 @@ from parcomp.runtime.storage import Storage
 def fold_layers(trace: Trace, storage: Storage) -> Program:
     graph = trace.graph
     slots = {slot.name: (unit, trained, slot) for unit, trained, slot in storage.slots()}
-    weights = {
-        node: slots[node.meta["source"].name]
-        for node in placeholders(graph)
-        if node.meta["source"].kind is Kind.PARAMETER
-    }
+    weights = {node: slots[name] for node in placeholders(graph) if (name := parameter_name(node))}
     _own_results(graph)
     runs = _cut(graph, storage, {node: unit for node, (unit, _, _) in weights.items()})
     readers = Counter(x for _, run in runs for x in {x for node in run for x in node.all_input_nodes})

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from parcomp.ir.graph import arguments, aten, cast, packet, prune, schema, val
+from parcomp.ir.program import parameter_name
 from parcomp.ir.sizes import same
 
 Found = dict[str, Any]
@@ -87,7 +88,8 @@ def uncast(value: Any) -> Any:
 
 def _computes_in_bf16(graph: Graph) -> bool:
     inputs = graph.find_nodes(op="placeholder", sort=False)
-    return any(val(node).dtype == torch.bfloat16 for node in inputs)
+    weights = (x for x in inputs if "span" in x.meta or parameter_name(x))
+    return any(val(weight).dtype == torch.bfloat16 for weight in weights)
 
 
 def rewrite(graph: Graph, rule: Rewrite) -> None:

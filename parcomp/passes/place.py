@@ -23,14 +23,16 @@ _NEARLY_FREE = (ops.rms_norm, ops.layer_norm, ops.gated, ops.gated_pair, aten.ge
 def place_activations(program: Program, recompute: str | int) -> Program:
     """A number recomputes the first so many layers. "full" is every layer, or a model without any."""
     layers = program.storage.layers
-    whole = set(layers[:recompute]) if isinstance(recompute, int) else set(layers or [None])
+    whole = layers[:recompute] if isinstance(recompute, int) else layers
     placed: dict[tuple[Segment, Policy], Segment] = {}
     steps = []
     for step in program.steps:
         if recompute in ("auto", "none"):
             policy = Policy(recompute)
         else:
-            policy = Policy.FULL if step.layer in whole else Policy.NONE
+            policy = (
+                Policy.FULL if step.layer in whole or (recompute == "full" and not layers) else Policy.NONE
+            )
         if (step.segment, policy) not in placed:
             placed[step.segment, policy] = apply_placements(step.segment, _choose(step.segment, policy))
         steps.append(replace(step, segment=placed[step.segment, policy]))

@@ -1,6 +1,7 @@
 """Gives equal computations one spelling, so that later passes have one form to look for."""
 
 import math
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -70,8 +71,8 @@ _TRANSPOSED = Either(
 def spell_linear(graph: Graph, node: Node) -> Node | None:
     if next(matches(Either(_LINEAR, _TRANSPOSED), node), None) is None:
         return None
-    given = list(arguments(node).values())
-    x, weight, bias = (*given[1:3], given[0]) if packet(node) is aten.addmm else (*given, None)[:3]
+    given: list[Any] = [*arguments(node).values(), None]
+    x, weight, bias = (*given[1:3], given[0]) if packet(node) is aten.addmm else given[:3]
     if weight.op != "placeholder" or val(weight).ndim != 2 or not val(x).is_floating_point():
         return None
     if bias is not None and not same(val(bias).shape, val(node).shape[-1:]):

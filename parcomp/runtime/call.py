@@ -38,7 +38,7 @@ def run(
             return _forward(program, shards, Weights(shards), inputs, sizes)[0]
     # The parameters are passed only so that torch.autograd.grad comes here to be refused.
     trained = [piece.parameter for pieces in shards.trained for piece in pieces]
-    anchor = torch.empty(0, requires_grad=True)
+    anchor = torch.empty(0, device=shards.device, requires_grad=True)
     return _Call.apply((program, shards, sizes, len(inputs)), anchor, *inputs, *trained)
 
 

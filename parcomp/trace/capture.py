@@ -68,7 +68,7 @@ def _capture(
         if free_unbacked_symbols([node.meta.get("val"), *(size.value for size in sizes_in([node]))]):
             raise refusal(node, DATA_DEPENDENT)
 
-    traced_mode = next((val(x).fake_mode for x in reversed(placeholders(graph))), mode)
+    traced_mode = val(placeholders(graph)[-1]).fake_mode
     # Export has closed its record of assumptions, and the passes have more to add.
     traced_mode.shape_env.frozen = False
     updated = tuple(target.meta["source"] for target in written)

@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import random
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
@@ -18,7 +16,7 @@ from parcomp.trace import origin
 from parcomp.trace.attention import Unrecognised
 from parcomp.trace.settings import settings
 from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
-from parcomp.trace.watch import Refused, Watch, check_derivative
+from parcomp.trace.watch import Refused, Watch
 
 DATA_DEPENDENT = (
     "it reads a tensor's values in Python, to branch on them or to find a size, and a graph cannot follow "
@@ -52,16 +50,19 @@ def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedP
         findings.dimensions = _dimensions(call, tensors)
         _share_sizes(call, tensors)
         args, kwargs = call.with_tensors(tensors)
-        before, chance = settings(copy.modules()), _python_random_state()
+        before, watch = settings(copy.modules()), Watch(compute)
         # `forward`, since the model's own hooks still run around the compiled call.
-        with Watch(compute):
+        with watch:
             output = model.forward(*args, **kwargs)
-        _check_no_side_effects(copy, before, chance)
-        return _results(output, findings)
+        _check_no_side_effects(copy, before)
+        results = _results(output, findings)
+        watch.check(results)
+        return results
 
     grad = torch.is_grad_enabled()
     examples = [
-        torch.empty(t.shape, dtype=t.dtype, requires_grad=grad and t.requires_grad) for t in call.tensors
+        torch.empty(t.shape, dtype=t.dtype, device="cpu", requires_grad=grad and t.requires_grad)
+        for t in call.tensors
     ]
     try:
         # torch prints the partial graph when it fails.
@@ -99,7 +100,7 @@ def _varying(call: Call) -> list[dict[int, Any]]:
 
 
 def _dimensions(call: Call, tensors: list[torch.Tensor]) -> tuple[Dimension, ...]:
-    found = []
+    found: list[Dimension] = []
     for index, tensor in enumerate(tensors):
         for dim, n in enumerate(tensor.shape):
             if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol:
@@ -109,7 +110,7 @@ def _dimensions(call: Call, tensors: list[torch.Tensor]) -> tuple[Dimension, ...
 
 
 def _share_sizes(call: Call, tensors: list[torch.Tensor]) -> None:
-    """Tensors of the main one's shape, such as labels and masks, are taken to keep it. A guard checks that."""
+    """Tensors of the main one's shape, such as labels and masks, are taken to keep it, by a guard."""
     for given, traced in zip(call.tensors, tensors, strict=True):
         if call.main is not None and given.shape == call.tensors[call.main].shape:
             for n, main in zip(traced.shape[:2], tensors[call.main].shape, strict=False):
@@ -121,7 +122,6 @@ def _results(output: Any, findings: Findings) -> list[torch.Tensor]:
     tensors, findings.output_names = [], []
     for path, leaf in paths:
         if isinstance(leaf, torch.Tensor):
-            check_derivative(leaf)
             tensors.append(leaf)
             name = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
             findings.output_names.append(str(name or "output"))
@@ -138,17 +138,7 @@ def _results(output: Any, findings: Findings) -> list[torch.Tensor]:
     return tensors
 
 
-def _python_random_state() -> object:
-    state: Any = numpy.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
-def _check_no_side_effects(copy: nn.Module, before: list[dict[str, Any]], chance: object) -> None:
-    if _python_random_state() != chance:
-        cause = (
-            "it draws from Python's or numpy's generator, and a graph would repeat that draw. Use torch.rand."
-        )
-        raise untraceable(None, None, cause)
+def _check_no_side_effects(copy: nn.Module, before: list[dict[str, Any]]) -> None:
     for (name, module), old, new in zip(copy.named_modules(), before, settings(copy.modules()), strict=True):
         changed = [key for key in old | new if old.get(key, module) != new.get(key, module)]
         if changed:

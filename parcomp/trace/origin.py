@@ -1,5 +1,6 @@
 """Finds the module and source line that a node or an exception came from."""
 
+import itertools
 import linecache
 import os
 import re
@@ -8,6 +9,8 @@ import traceback
 import torch
 from torch import nn
 from torch.fx import Node
+
+FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PACKAGE))
@@ -27,7 +30,8 @@ def of_node(node: Node, prefix: str) -> dict[str, str]:
 def of_error(error: BaseException, model: nn.Module) -> tuple[str | None, str | None]:
     """The innermost of the model's modules that was running, and the last line outside torch."""
     names = {id(module): name for name, module in model.named_modules()}
-    frames = list(traceback.walk_tb(error.__traceback__))
+    walk = traceback.walk_tb(error.__traceback__)
+    frames = list(itertools.takewhile(lambda entry: entry[0].f_code is not FUNCTION_APPLY, walk))
     running = [names[id(f.f_locals["self"])] for f, _ in frames if id(f.f_locals.get("self")) in names]
     line = _last_line([(frame.f_code.co_filename, str(number)) for frame, number in frames])
     return running[-1] if running else None, line

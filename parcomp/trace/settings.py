@@ -23,7 +23,7 @@ _DEPTH = 4
 def settings(modules: Iterable[nn.Module]) -> list[dict[str, Hashable]]:
     """Each module's plain attributes and buffer types, in a form that compares by value."""
     seen: dict[int, Hashable] = {}
-    found = []
+    found: list[dict[str, Hashable]] = []
     for module in modules:
         ignored = _NOT_SETTINGS if found else _NOT_SETTINGS | {"generated_code"}
         own = {k: _fingerprint(v, seen, _DEPTH) for k, v in vars(module).items() if k not in ignored}

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +26,18 @@ class Call:
 
     @classmethod
     def of(cls, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        declared = list(signature.parameters)
+        declared = list(signature.parameters) or ["input"]
         order = {name: i for i, name in enumerate(declared)}
         ordered = {name: kwargs[name] for name in sorted(kwargs, key=lambda n: (order.get(n, len(order)), n))}
         if isinstance(ordered.get(NUM_ITEMS), int | float):
-            ordered[NUM_ITEMS] = torch.tensor(float(ordered[NUM_ITEMS]))
+            ordered[NUM_ITEMS] = torch.tensor(float(ordered[NUM_ITEMS]), device="cpu")
         paths, structure = pytree.tree_flatten_with_path((tuple(args), ordered))
         names = []
         for (_, argument, *_), leaf in paths:
-            name = getattr(argument, "key", None) or declared[min(argument.idx, len(declared) - 1)]
+            name = (
+                getattr(argument, "key", None)
+                or declared[min(getattr(argument, "idx", 0), len(declared) - 1)]
+            )
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
                 raise TraceError(
                     f"cannot trace the argument {name!r}, a {type(leaf).__name__}. A compiled model takes "
@@ -56,7 +59,7 @@ class Call:
         """The tensor whose first two dimensions count as the batch and the length."""
         return next((i for i, tensor in enumerate(self.tensors) if tensor.ndim), None)
 
-    def key(self) -> Hashable:
+    def key(self) -> object:
         """All of the call but its tensors' sizes and contents."""
         grad = torch.is_grad_enabled()
         kinds = tuple(

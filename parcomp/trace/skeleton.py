@@ -21,6 +21,9 @@ def skeleton(model: nn.Module, stand_in: Callable[[torch.Tensor, bool], torch.Te
     memo: dict[int, object] = {id(b): stand_in(b, False) for b in model.buffers()}
     for p in model.parameters():
         memo[id(p)] = nn.Parameter(stand_in(p, True), requires_grad=p.requires_grad)
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if type(value) is torch.Tensor and value.is_cuda:
+            memo.setdefault(id(value), value.cpu())
     own = vars(model)
     installed = own.get("forward")
     if isinstance(installed, Installed):

@@ -2,14 +2,18 @@
 operators accept weights in the compute dtype beside inputs and buffers that keep their own.
 """
 
-from collections.abc import Callable
+import random
+import traceback
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from parcomp.torch_private import pytree
+from parcomp.trace.origin import FUNCTION_APPLY
 
 # These want one dtype for all their floating arguments. The first kind computes in the compute dtype.
 _PRODUCTS = frozenset(
@@ -34,22 +38,41 @@ class Refused(Exception):
     """The model did something that cannot be compiled. The traceback says where."""
 
 
-def check_derivative(tensor: torch.Tensor) -> None:
+def _refuse_function(function: type) -> None:
     """torch.export records the inside of an autograd.Function, and forgets its backward."""
-    node = tensor.grad_fn
-    if isinstance(node, BackwardCFunction):
-        function: Any = node._forward_cls  # type: ignore[attr-defined]
-        if not function.__module__.startswith("torch._library"):
-            raise Refused(
-                f"it uses the result of {function.__qualname__}, a torch.autograd.Function whose backward "
-                "a graph cannot hold. Write it with plain operators, or as a torch.library.custom_op."
-            )
+    if not function.__module__.startswith("torch._library"):  # a custom operator stays whole
+        raise Refused(
+            f"it uses {function.__qualname__}, a torch.autograd.Function whose backward a graph cannot "
+            "hold. Write it with plain operators, or as a torch.library.custom_op."
+        )
+
+
+def _python_random_state() -> object:
+    state: Any = numpy.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 class Watch(TorchFunctionMode):
     def __init__(self, compute: torch.dtype) -> None:
         super().__init__()
         self._compute = compute
+        self._training = torch.is_grad_enabled()
+        self._chance = _python_random_state()
+
+    def check(self, values: Iterable[Any]) -> None:
+        """Looks at values that the model is about to use or return, and at how it came by them."""
+        for tensor in values:
+            if isinstance(tensor, torch.Tensor) and isinstance(tensor.grad_fn, BackwardCFunction):
+                _refuse_function(tensor.grad_fn._forward_cls)
+        # Caught inside its forward, a Function can be blamed on the line that applies it.
+        for frame, _ in traceback.walk_stack(None) if self._training and not torch.is_grad_enabled() else ():
+            applied_to = frame.f_locals["args"] if frame.f_code is FUNCTION_APPLY else ()
+            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in applied_to):
+                _refuse_function(frame.f_locals["cls"])
+        if _python_random_state() != self._chance:
+            raise Refused(
+                "it draws from Python's or numpy's generator, which a graph would not repeat. Use torch.rand."
+            )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -63,9 +86,11 @@ class Watch(TorchFunctionMode):
             raise Refused("it assigns to a tensor's .data. Use copy_ on a buffer, or compute a new tensor.")
         if func is torch.Tensor.requires_grad_:
             return args[0]
+        if func is torch.Tensor.cuda:
+            return args[0]
+        args, kwargs = _on_cpu(func, args, kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        for tensor in tensors:
-            check_derivative(tensor)
+        self.check(tensors)
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
             return self._mixed(func, args, kwargs)
         return func(*args, **kwargs)
@@ -79,6 +104,13 @@ class Watch(TorchFunctionMode):
         if name in _LOSSES or name.endswith("_loss"):
             return _call_in(torch.float32, func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _on_cpu(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Whatever device the model names, it is traced on the CPU and runs on the rank's."""
+    if func is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
+        args = args[0], "cpu", *args[2:]
+    return args, kwargs | {"device": "cpu"} if kwargs.get("device") is not None else kwargs
 
 
 def _call_in(dtype: torch.dtype, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -34,4 +34,4 @@ def test_lora_matches_in_bf16():
 @pytest.mark.parametrize("kind", [Gpt, Mlp, ConvNet, InPlace, RunningBuffers])
 @on_ranks(1, pool="gpu_ranks")
 def test_plain_module_matches_on_inputs_from_the_host(kind):
-    Trial(build(kind), precision="fp32", recompute="full").train(call(kind), call(kind, 1))
+    Trial(build(kind), precision="fp32", recompute="full", keep_logits=True).train(call(kind), call(kind, 1))

@@ -54,7 +54,7 @@ def test_no_sync_around_backward_skips_the_all_reduce_across_replicas(world, sha
             outputs = model(*draw(Gpt, rank + 5))
         backward_through(outputs)
 
-    trial = Trial(build(Gpt), shard=shard)
+    trial = Trial(build(Gpt), shard=shard, keep_logits=True)
     with collectives("all_reduce") as inside, collectives("reduce_scatter") as scattered:
         trial.run(backward_inside)
     flags = len(list(trial.model.parameters()))
@@ -87,7 +87,7 @@ def test_gradients_are_complete_after_any_mixture_of_synced_and_deferred_calls(w
 
 @on_ranks(2)
 def test_gradients_can_be_reduced_in_bf16():
-    trial = Trial(build(Gpt), shard=2, precision="bf16", reduce="bf16")
+    trial = Trial(build(Gpt), shard=2, precision="bf16", reduce="bf16", keep_logits=True)
     with collectives("reduce_scatter") as reduced:
         call(Gpt)(trial.model, trial.rank)
     assert {tensor.dtype for tensor in reduced} == {torch.bfloat16}

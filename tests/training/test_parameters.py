@@ -45,7 +45,7 @@ def grouped(model):
 @pytest.mark.parametrize(("kind", "shard"), [(Gpt, 2), (FewRows, 2), (FewRows, 1)])
 @on_ranks(2)
 def test_stock_optimizers_match_and_keep_the_parameter_objects(kind, shard):
-    trial = Trial(build(kind), shard=shard)
+    trial = Trial(build(kind), shard=shard, keep_logits=True)
     objects = list(trial.model.parameters())
     for make in (
         grouped,

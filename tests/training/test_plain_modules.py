@@ -29,7 +29,13 @@ KINDS = [Gpt, Mlp, ConvNet, InPlace, RunningBuffers, Reordered, Zipped, TiedLine
 @pytest.mark.parametrize("kind", KINDS)
 @on_ranks(2)
 def test_module_matches_in_outputs_buffers_gradients_and_weights(kind, example, recompute):
-    trial = Trial(build(kind), example=draw(kind, 99) if example else None, shard=2, recompute=recompute)
+    trial = Trial(
+        build(kind),
+        example=draw(kind, 99) if example else None,
+        shard=2,
+        recompute=recompute,
+        keep_logits=True,
+    )
     trial.check_buffers()  # tracing ran the forward, and must not have updated them
     trial.train(call(kind), call(kind, 1))
 

@@ -50,7 +50,7 @@ def calls_to(module, name):
 
 
 def traces():
-    return calls_to("parcomp.dispatch", "capture")
+    return calls_to("parcomp.variant", "capture")
 
 
 def storage_bytes(tensors):

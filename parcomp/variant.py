@@ -1,0 +1,106 @@
+"""Compiles one call signature of a model, from its trace to a loaded program."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import nn
+
+from parcomp import pipeline
+from parcomp.codegen.module import emit, load
+from parcomp.ir.graph import results
+from parcomp.ir.program import Source, Trace
+from parcomp.ir.sizes import Dimension
+from parcomp.passes.labels import Counter, label_counter
+from parcomp.plan import Plan
+from parcomp.runtime.call import Executable
+from parcomp.runtime.storage import Storage
+from parcomp.torch_private import shape_config
+from parcomp.trace.capture import capture
+from parcomp.trace.signature import Call, Returned
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The program for one call signature, over the sizes for which it `holds`."""
+
+    executable: Executable
+    sources: tuple[Source, ...]
+    constants: Mapping[Source, torch.Tensor]
+    dimensions: tuple[Dimension, ...]
+    free: Mapping[sympy.Symbol, Dimension]
+    fixed: tuple[tuple[int, int, int], ...]  # (input, dim, size) for every other dimension
+    guard: Callable[..., bool]
+    returned: Returned
+    built: tuple[bool, ...]  # for each tensor that the model returns
+    count_labels: Counter | None
+
+    def sizes(self, tensors: Sequence[torch.Tensor]) -> dict[sympy.Symbol, int]:
+        return {symbol: tensors[d.input].shape[d.dim] for symbol, d in self.free.items()}
+
+    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
+        varying = (tensors[d.input].shape[d.dim] for d in self.dimensions)
+        return all(tensors[i].shape[dim] == n for i, dim, n in self.fixed) and self.guard(*varying)
+
+
+@contextmanager
+def _compiling(device: torch.device) -> Iterator[None]:
+    """Sizes 0 and 1 are not assumed away, so a model's branch on them is a condition of the trace."""
+    grad = torch.is_grad_enabled()
+    with (
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
+
+
+def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
+    with _compiling(device):
+        trace, returned = capture(model, call, DTYPES[plan.precision])
+        return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
+
+
+def build_variant(
+    model: nn.Module,
+    call: Call,
+    traced: tuple[Trace, Returned],
+    storage: Storage,
+    plan: Plan,
+    device: torch.device,
+) -> Variant:
+    trace, returned = traced
+    with _compiling(device):
+        schedule = pipeline.lower(trace, storage, plan)
+        choices = ", ".join(f"{f}={getattr(plan, f)}" for f in ("shard", "precision", "recompute", "kernels"))
+        title = f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
+        executable = load(emit(schedule, title, device.type), schedule.program)
+        sources = tuple(value.source for value in schedule.program.inputs if value.source)
+        constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
+    varying = {(d.input, d.dim) for d in trace.symbols.dimensions}
+    fixed = [
+        (i, dim, n)
+        for i, t in enumerate(call.tensors)
+        for dim, n in enumerate(t.shape)
+        if (i, dim) not in varying
+    ]
+    outputs = results(trace.graph)
+    built = tuple(x is not None for x in outputs[: len(outputs) - len(trace.updated)])
+    return Variant(
+        executable=executable,
+        sources=sources,
+        constants=constants,
+        dimensions=trace.symbols.dimensions,
+        free=trace.symbols.free(),
+        fixed=tuple(fixed),
+        guard=trace.symbols.guard(),
+        returned=returned,
+        built=built,
+        count_labels=label_counter(trace),
+    )
