@@ -1,0 +1,36 @@
+"""Takes a model through the compiler without running it or needing a process group."""
+
+import inspect
+
+import torch
+
+from parcomp import Plan, pipeline
+from parcomp.codegen.module import emit
+from parcomp.passes.arrange import arrange
+from parcomp.plan import resolve
+from parcomp.trace.signature import Call
+from parcomp.variant import trace_call
+
+TOKENS = {"input_ids": torch.zeros(2, 8, dtype=torch.long), "labels": torch.zeros(2, 8, dtype=torch.long)}
+
+
+def lower(model, *args, informed=True, **plan):
+    """The schedule for rank 0 of two. Unless `informed`, the storage is arranged without the trace."""
+    plan = resolve(Plan(**plan), world=2, on_gpu=False)
+    call = Call.of(inspect.signature(model.forward), args, {} if args else TOKENS)
+    trace, _ = trace_call(model, call, plan, torch.device("cpu"))
+    return pipeline.lower(trace, arrange(model, trace if informed else None, plan.shard), plan)
+
+
+def source(schedule):
+    return emit(schedule, "a test", "cpu")
+
+
+def layer(schedule):
+    return next(step.segment for step in schedule.program.steps if step.layer is not None)
+
+
+def operators(nodes):
+    """The names of the calls that do work: neither views nor the picking of a result."""
+    names = (getattr(node.target, "overloadpacket", node.target).__name__ for node in nodes)
+    return [name for name in names if name not in ("getitem", "reshape", "split", "split_with_sizes")]
