@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from loop import FIRST_RANK, console, train
+from loop import FIRST_RANK, console, leave, train
 from text import byte_tokens, python_manual, windows
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -46,6 +46,7 @@ def main() -> None:
         code.write_text(model.generated_code, encoding="utf-8")
         console.print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}.")
         console.print(f"The program that ran, as parcomp wrote it, is in {code}")
+    leave()
 
 
 if __name__ == "__main__":

@@ -49,3 +49,8 @@ def mean_over_ranks(value: Tensor) -> float:
         return value.item()
     dist.all_reduce(value)
     return value.item() / dist.get_world_size()
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

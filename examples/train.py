@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from loop import FIRST_RANK, console, train
+from loop import FIRST_RANK, console, leave, train
 from text import windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
@@ -79,6 +79,7 @@ def main() -> None:
     except (InputError, parcomp.ParcompError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    leave()
 
 
 if __name__ == "__main__":

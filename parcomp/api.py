@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
+from parcomp import guards
 from parcomp.dispatch import Dispatcher, check_limits
 from parcomp.errors import ParcompError, PlanError, TraceError
 from parcomp.loading import fill
@@ -27,9 +27,6 @@ from parcomp.trace.skeleton import Installed
 from parcomp.variant import DTYPES, build_variant, trace_call
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# Parameters that compile has taken out of a model, and their names.
-_replaced = WeakIdKeyDictionary()
 
 
 def compile(
@@ -70,10 +67,11 @@ def compile(
         facts["order of collectives"] = "\n".join(map(str, itinerary(storage)))
 
     with torch.inference_mode(False), torch.no_grad():
-        shards = Shards(
-            storage, build_mesh(world, plan.shard), DTYPES[plan.precision], DTYPES[plan.reduce], seed
-        )
+        mesh = build_mesh(world, plan.shard)
+        with together(world):  # One rank alone may run out of memory.
+            shards = Shards(storage, mesh, DTYPES[plan.precision], DTYPES[plan.reduce], seed)
         buffers = fill(model, shards, seed)
+    guards.install(model, shards, replaced=dict(model.named_parameters()))
     _swap_tensors(model, {**shards.parameters, **buffers})
     dispatcher = Dispatcher(model, plan, shards)
     vars(model).update(
@@ -115,6 +113,12 @@ def _check_arguments(model: object, plan: object, example: object, weights: obje
             raise ParcompError(
                 f"the model has an attribute {name!r}, which compile would replace. Rename it."
             )
+    blank = [name for name, p in model.named_parameters() if p.is_meta]
+    if 0 < len(blank) < len(list(model.parameters())):
+        raise ParcompError(
+            f"{blank[0]} is on meta and other parameters are not, as after a load that missed it. "
+            "Give it values, or build the whole model on meta."
+        )
     for name, p in model.named_parameters():
         if isinstance(p, nn.UninitializedParameter):
             raise ParcompError(f"{name} belongs to a lazy module. Call the model once, then compile it.")
@@ -142,28 +146,15 @@ def _example_call(
 
 def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
     """Puts each new tensor wherever its name's old one was, so ties are kept."""
-    _watch_optimizers()
-    _replaced.update({parameter: name for name, parameter in model.named_parameters()})
     old = [*model.named_parameters(), *model.named_buffers()]
     new = {id(tensor): tensors[name] for name, tensor in old}
     for name, parameter in model.named_parameters():
         # Marks that other libraries put on a parameter, such as one that exempts it from weight decay.
         vars(tensors[name]).update(vars(parameter) | vars(tensors[name]))
     for module in model.modules():
-        holders: list[dict[str, Any]] = [module._parameters, module._buffers]
-        for holder in holders:
-            holder.update({key: new[id(tensor)] for key, tensor in holder.items() if tensor is not None})
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    def refuse_stale(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        for group in optimizer.param_groups if _replaced else ():
-            for parameter in group["params"]:
-                if parameter in _replaced:
-                    raise ParcompError(
-                        f"this optimizer holds {_replaced[parameter]} from before parcomp.compile, so its "
-                        "steps would not reach the model. Build the optimizer after compile."
-                    )
-
-    register_optimizer_step_pre_hook(refuse_stale)
+        # Among its attributes are the dictionaries of parameters and of buffers.
+        for holder in (vars(module), *vars(module).values()):
+            if type(holder) in (dict, OrderedDict):
+                holder.update({key: new[id(x)] for key, x in holder.items() if id(x) in new})
+            elif type(holder) is list:
+                holder[:] = [new.get(id(x), x) for x in holder]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from parcomp.errors import ParcompError, PlanError
-from parcomp.ir.program import Kind
+from parcomp.ir.program import Kind, Source
 from parcomp.plan import Plan
 from parcomp.runtime import collectives
 from parcomp.runtime.call import run
@@ -34,6 +34,17 @@ def check_limits(call: Call, plan: Plan) -> None:
                 f"{field}={limit} is declared, and {call.tensor_names[call.main]} has shape "
                 f"{list(call.tensors[call.main].shape)}. Declare {field}={size} or more, or none."
             )
+
+
+def _check_writable(source: Source, tensors: Sequence[torch.Tensor]) -> None:
+    """The trace took inputs to be contiguous and apart from each other, which decides who sees a write."""
+    tensor, others = tensors[source.index], (*tensors[: source.index], *tensors[source.index + 1 :])
+    memory = tensor.untyped_storage()
+    if not tensor.is_contiguous() or any(other.untyped_storage() is memory for other in others):
+        raise ParcompError(
+            f"the model writes in place to {source.name}, which is not contiguous or shares memory with "
+            "another argument. Pass a contiguous clone of it."
+        )
 
 
 class Dispatcher(Installed):
@@ -63,7 +74,14 @@ class Dispatcher(Installed):
                     if source.constant is not None
                     else tensors[source.index].to(shards.device)
                 )
+        written = {i: variant.sources[i] for i in variant.executable.updated}
+        written = {i: source for i, source in written.items() if source.kind is Kind.INPUT}
+        for source in written.values():
+            _check_writable(source, tensors)
         outputs = iter(run(variant.executable, shards, inputs, list(variant.sizes(tensors).values())))
+        for i, source in written.items():
+            if inputs[i] is not tensors[source.index]:
+                tensors[source.index].copy_(inputs[i])
         return variant.returned.rebuild(
             [next(outputs) if built else UnbuiltLogits() for built in variant.built]
         )

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from parcomp.errors import ParcompError
 from parcomp.runtime.agreement import together
 from parcomp.runtime.collectives import broadcast_from_first
 from parcomp.runtime.draws import draw, mix
@@ -23,14 +22,16 @@ def fill(model: nn.Module, shards: Shards, seed: int | None) -> dict[str, torch.
     decided = torch.tensor([first_seed, all(p.is_meta for p in parameters.values())], device=device)
     broadcast_from_first(decided, world.group)
     base_seed, everyone_builds = decided.tolist()
-    initialiser = Initialiser(model, device) if on_meta or everyone_builds else None
-    failures: list[ParcompError] = []
+    with together(world):
+        builds = everyone_builds or (on_meta and world.rank == 0)
+        initialiser = Initialiser(model, device) if builds else None
+    failures: list[Exception] = []
 
     def values(names: list[str], anew: bool) -> dict[str, torch.Tensor]:
         wanted = [name for name in names if anew or tensors[name].is_meta]
         try:
             made = initialiser.values(wanted, mix(base_seed, *wanted)) if wanted and initialiser else {}
-        except ParcompError as error:
+        except Exception as error:
             # The other ranks are waiting in a broadcast. They hear of it below.
             failures.append(error)
             return {}

@@ -1,19 +1,24 @@
 """Compiles one call signature of a model, from its trace to a loaded program."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import sympy
 import torch
 from torch import nn
 
 from parcomp import pipeline
+from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, load
 from parcomp.ir.graph import results
 from parcomp.ir.program import Source, Trace
+from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Dimension
 from parcomp.passes.labels import Counter, label_counter
+from parcomp.passes.silence import silence
 from parcomp.plan import Plan
 from parcomp.runtime.call import Executable
 from parcomp.runtime.storage import Storage
@@ -80,7 +85,7 @@ def build_variant(
         schedule = pipeline.lower(trace, storage, plan)
         choices = ", ".join(f"{f}={getattr(plan, f)}" for f in ("shard", "precision", "recompute", "kernels"))
         title = f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
-        executable = load(emit(schedule, title, device.type), schedule.program)
+        executable = _executable(schedule, title, device)
         sources = tuple(value.source for value in schedule.program.inputs if value.source)
         constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
     varying = {(d.input, d.dim) for d in trace.symbols.dimensions}
@@ -103,4 +108,31 @@ def build_variant(
         returned=returned,
         built=built,
         count_labels=label_counter(trace),
+    )
+
+
+def _executable(schedule: Schedule, title: str, device: torch.device) -> Executable:
+    program = schedule.program
+    source = emit(schedule, title, device.type)
+    module = load(source)
+
+    @functools.cache
+    def backward(given: frozenset[int]) -> Any:
+        partial = silence(program, given)
+        if not any(step.segment.zeroed for step in partial.steps):
+            return module["backward"]
+        return load(emit(replace(schedule, program=partial), title, device.type))["backward"]
+
+    return Executable(
+        source,
+        module["forward"],
+        backward if "backward" in module else None,
+        reached_parameters=tuple(
+            frozenset(x for x in ends if isinstance(x, str)) for ends in program.reached
+        ),
+        reached_inputs=tuple(
+            frozenset(i for i, x in enumerate(program.inputs) if x in ends) for ends in program.reached
+        ),
+        differentiable=differentiable(program),
+        updated=tuple(program.inputs.index(target) for target, _ in program.updates),
     )

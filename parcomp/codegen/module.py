@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from parcomp.codegen.driver import Driver, differentiable
+from parcomp.codegen.driver import Driver
 from parcomp.codegen.names import Scope, comment, name_values
 from parcomp.codegen.segments import Functions
 from parcomp.ir.program import Program, Segment, Step
 from parcomp.ir.schedule import Schedule
-from parcomp.runtime.call import Executable
 
 _IMPORTS = """\
 import math
@@ -74,21 +73,9 @@ def _comments(text: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(comment(text), 108)]
 
 
-def load(source: str, program: Program) -> Executable:
+def load(source: str) -> dict[str, Any]:
     filename = f"<parcomp {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     namespace: dict[str, Any] = {"__name__": "parcomp_generated"}
     exec(compile(source, filename, "exec"), namespace)
-    return Executable(
-        source,
-        namespace["forward"],
-        namespace.get("backward"),
-        reached_parameters=tuple(
-            frozenset(x for x in ends if isinstance(x, str)) for ends in program.reached
-        ),
-        reached_inputs=tuple(
-            frozenset(i for i, x in enumerate(program.inputs) if x in ends) for ends in program.reached
-        ),
-        differentiable=differentiable(program),
-        updated=tuple(program.inputs.index(target) for target, _ in program.updates),
-    )
+    return namespace

@@ -94,12 +94,15 @@ class Functions:
                 for index, x in enumerate(outputs)
                 if x is not None and (packet(node), index) in DESTINATIONS and len(stores.get(x, ())) == 1
                 if not readers[x] and x not in lasting and stores[x][0] not in segment.accumulated
+                if x not in segment.zeroed
             }
             bound = [x if x not in direct else None for x in outputs]
             destinations = {keyword: self._destination(stores[x][0]) for x, keyword in direct.items()}
             yield from self._statement(node, bound, destinations, in_backward)
             made = [x for x in bound if x is not None]
             for x in made:
+                if x in segment.zeroed:
+                    yield annotate(f"    {names[x]} = torch.zeros_like({names[x]})", "no gradient comes here")
                 yield from self._store(x, stores.get(x, []))
             readers.subtract(node.all_input_nodes)
             dead = [x for x in (*node.all_input_nodes, *made) if not readers[x] and x not in lasting]

@@ -143,7 +143,7 @@ class _Rewriter:
         assert isinstance(args, tuple) and isinstance(kwargs, dict)
         if op in _CASTS:
             return _Alias(call(self.graph, aten._to_copy.default, args[0], dtype=val(old).dtype))
-        if op in _RESHAPES:
+        if op in _RESHAPES and old.target is not aten.view.dtype:
             node = self.copy(old, aten.reshape.default, (args[0], shape(old)), {})
             return _Alias(node, first if _reshapes_in_place(old) else None)
         if op is aten.squeeze or op is aten.squeeze_:

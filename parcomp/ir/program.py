@@ -96,6 +96,7 @@ class Segment:
     forward: tuple[Node, ...] = ()
     backward: tuple[Node, ...] = ()
     saved: tuple[Node, ...] = ()
+    zeroed: frozenset[Node] = frozenset()  # in backward, values that come only from absent gradients
 
     @property
     def weights(self) -> list[Node]:

@@ -22,6 +22,8 @@ def fused_path(q: Tensor, k: Tensor, options: Options) -> Path | None:
         return None if options.dropout else CPU_FLASH
     if not q.is_cuda or q.dtype.itemsize != 2 or q.shape[3] % 8 or options.dropout == 1:
         return None
+    if not _fits_32_bits(q):
+        return None
     # torch applies the limits of the backward kernels only to inputs that need a gradient.
     with torch.inference_mode(False), torch.enable_grad():
         row = torch.empty(q.shape[3], dtype=q.dtype, device=q.device, requires_grad=True)
@@ -30,6 +32,14 @@ def fused_path(q: Tensor, k: Tensor, options: Options) -> Path | None:
         if q.shape[1] % CUDNN_LENGTH_MULTIPLE == 0 and cuda.can_use_cudnn_attention(call):
             return CUDNN
         return FLASH if cuda.can_use_flash_attention(call) else None
+
+
+def _fits_32_bits(q: Tensor) -> bool:
+    """Past 2**31 elements the operators read out of bounds. Their scratch copies are padded to tiles."""
+    batch, length, heads, dim = q.shape
+    padded = batch * (length + 127) * heads * (-(-dim // 64) * 64)
+    # A slice of a merged q/k/v spans up to three times its size.
+    return 3 * padded < 2**31
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Triple:

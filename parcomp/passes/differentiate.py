@@ -19,6 +19,7 @@ from parcomp.ir.graph import (
     prune,
     refusal,
     results,
+    schema,
     val,
 )
 from parcomp.ir.operators import ops
@@ -27,6 +28,12 @@ from parcomp.ir.sizes import Symbols, same
 from parcomp.passes.joint import trace_joint
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.simplify import drop_identity
+
+_WANT_CONTIGUOUS = (
+    *(aten.native_group_norm, aten.native_group_norm_backward, aten.view_as_complex),
+    *(aten._weight_norm_interface, aten._weight_norm_interface_backward),
+    *(aten._cdist_backward, aten._pdist_forward, aten._pdist_backward),
+)
 
 
 def differentiate(program: Program) -> Program:
@@ -105,6 +112,7 @@ def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segm
     for rule in (drop_identity, drop_identity, _fold_residual_gradient):
         rewrite(graph, rule)
     _copy_views_of_weights(graph)
+    _keep_contiguous(graph)
 
     count = len(segment.outputs)
     new_primals = [declared[old] for old in traced[: len(primals)]]
@@ -133,6 +141,19 @@ def _copy_views_of_weights(graph: Graph) -> None:
         output.args = (
             [call(graph, aten.clone.default, x) if x and views_weight(x) else x for x in results(graph)],
         )
+
+
+def _keep_contiguous(graph: Graph) -> None:
+    """A `contiguous()` that had nothing to do while tracing is not in the graph, and at run time tensors may
+    lie otherwise. Operators that rely on one get it back, as do other libraries', which might.
+    """
+    for node in [node for node in graph.nodes if schema(node) is not None]:
+        relies = packet(node) in _WANT_CONTIGUOUS
+        if relies or packet(node) is ops.opaque_backward or node.target.namespace not in ("aten", "parcomp"):
+            for x in node.all_input_nodes:
+                if relies or same(val(x).stride(), val(x).new_empty(val(x).shape).stride()):
+                    with graph.inserting_before(node):
+                        node.replace_input_with(x, call(graph, aten.contiguous.default, x))
 
 
 def _fold_residual_gradient(graph: Graph, node: Node) -> Node | None:

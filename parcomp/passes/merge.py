@@ -5,17 +5,24 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import aten, call, item, packet, prune, val
+from parcomp.ir.graph import ancestors, aten, call, item, packet, prune, results, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import span
 
 
 def merge_siblings(graph: Graph) -> None:
+    # A merged weight has one gradient, so its parts must get theirs from the same results.
+    behind = [ancestors([x], stop=lambda node: not node.meta["needs_grad"]) for x in results(graph)]
+
+    def joins(first: Node, second: Node) -> bool:
+        adjacent = all(_follows(first.args[i], second.args[i]) for i in (1, 2))
+        return adjacent and all((first in nodes) == (second in nodes) for nodes in behind)
+
     for x in list(graph.nodes):
         linears = [user for user in x.users if _can_merge(user) and user.args[0] is x]
         runs: list[list[Node]] = []
         for linear in sorted(linears, key=lambda node: _position(node.args[1])):
-            if runs and all(_follows(runs[-1][-1].args[i], linear.args[i]) for i in (1, 2)):
+            if runs and joins(runs[-1][-1], linear):
                 runs[-1].append(linear)
             else:
                 runs.append([linear])

@@ -20,7 +20,8 @@ class Executable:
 
     source: str
     forward: Callable[..., Any]
-    backward: Callable[..., Any] | None
+    # Gives the backward for a set of outputs that have a gradient.
+    backward: Callable[[frozenset[int]], Callable[..., Any]] | None
     # For each output, the parameters and the inputs that its gradient reaches.
     reached_parameters: tuple[frozenset[str], ...]
     reached_inputs: tuple[frozenset[int], ...]
@@ -44,12 +45,16 @@ def run(
 
 @contextmanager
 def _running(shards: Shards) -> Iterator[None]:
-    try:
-        with torch.autocast(shards.device.type, enabled=False):
+    device = shards.device
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.autocast(device.type, enabled=False),
+    ):
+        try:
             yield
-    finally:
-        shards.gather_stream.join()
-        shards.reduce_stream.join()
+        finally:
+            shards.gather_stream.join()
+            shards.reduce_stream.join()
 
 
 def _forward(
@@ -99,7 +104,8 @@ class _Call(torch.autograd.Function):
         weights, saved, _, _ = ctx.pending
         ctx.pending = None
 
-        given = [i for i, grad in enumerate(upstream) if grad is not None]
+        given = frozenset(i for i, grad in enumerate(upstream) if grad is not None)
+        backward = program.backward(given)
         parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
         inputs = frozenset[int]().union(*(program.reached_inputs[i] for i in given))
         cotangents = [
@@ -109,7 +115,7 @@ class _Call(torch.autograd.Function):
         ]
         grads = Gradients(shards, parameters)
         with _running(shards):
-            input_grads = program.backward(weights, grads, saved, *cotangents, *sizes)
+            input_grads = backward(weights, grads, saved, *cotangents, *sizes)
         shards.unsynced = not shards.syncing
         results: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index in inputs:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import weakref
 from dataclasses import dataclass
 
@@ -71,6 +70,10 @@ def build_mesh(world: World, shard: int) -> Mesh:
 
 def _take_gpu() -> torch.device:
     """The GPU that the program has chosen, else the one that the launcher numbered for this process."""
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    if bound is not None and bound.type == "cuda":
+        torch.cuda.set_device(bound)
+        return bound
     index, count = torch.cuda.current_device(), torch.cuda.device_count()
     if index == 0 and count > 1:
         index = int(os.environ.get("LOCAL_RANK", "0"))
@@ -81,6 +84,7 @@ def _take_gpu() -> torch.device:
 
 
 def _leave_world() -> None:
-    # A gloo process that exits with its group alive can abort. NCCL's teardown can wait for a dead peer.
-    if dist.is_initialized() and (dist.get_backend() == "gloo" or not hasattr(sys, "last_value")):
+    # A gloo process that exits with its group alive can abort. NCCL's teardown can wait for peers that are
+    # still training, so a rank that exits alone would hang where it should bring the job down.
+    if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()

@@ -33,7 +33,7 @@ def needs_whole(what: str) -> ParcompError:
     return ParcompError(
         f"{what} needs the whole of a sharded tensor, and each rank holds only a part. Only elementwise "
         "operators and whole-tensor norms work on the parts. Call parcomp.full(tensor) on every rank, "
-        "and use what it returns."
+        "and use what it returns, which is a detached copy."
     )
 
 

@@ -29,6 +29,13 @@ def capture(model: nn.Module, call: Call, compute: torch.dtype) -> tuple[Trace, 
             raise untraceable(
                 name, None, "it has a backward hook, which the compiled backward would never call."
             )
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values()) if name else ()
+        if not all(map(huggingface.is_own_hook, hooks)):
+            warnings.warn(
+                f"the forward hook on {name!r} is traced. What it computes for the model is kept, and its "
+                "other effects, such as logging or appending to a list, do not recur.",
+                stacklevel=2,
+            )
     try:
         return _capture(model, call, compute, fuse_attention=True)
     except attention.Unrecognised as reason:

@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from parcomp.errors import TraceError
 from parcomp.ir.graph import untraceable
 from parcomp.ir.sizes import SYMBOLIC, Dimension
-from parcomp.trace import origin
+from parcomp.trace import huggingface, origin
 from parcomp.trace.attention import Unrecognised
-from parcomp.trace.settings import settings
+from parcomp.trace.effects import Effects
 from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
 from parcomp.trace.watch import Refused, Watch
 
@@ -50,14 +50,13 @@ def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedP
         findings.dimensions = _dimensions(call, tensors)
         _share_sizes(call, tensors)
         args, kwargs = call.with_tensors(tensors)
-        before, watch = settings(copy.modules()), Watch(compute)
+        effects, watch = Effects(copy, (args, kwargs)), Watch(compute)
         # `forward`, since the model's own hooks still run around the compiled call.
-        with watch:
+        with watch, huggingface.forgetting_guesses(copy):
             output = model.forward(*args, **kwargs)
-        _check_no_side_effects(copy, before)
         results = _results(output, findings)
         watch.check(results)
-        return results
+        return effects.settle(results)
 
     grad = torch.is_grad_enabled()
     examples = [
@@ -68,7 +67,10 @@ def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedP
         # torch prints the partial graph when it fails.
         with contextlib.redirect_stderr(io.StringIO()):
             exported = torch.export.export(
-                _Flat(copy, run), (examples,), dynamic_shapes=(_varying(call),), strict=False
+                _Flat(copy, run),
+                (examples,),
+                dynamic_shapes=(_varying(call),) if examples else None,
+                strict=False,
             )
     except (Unrecognised, TraceError):
         raise
@@ -136,16 +138,3 @@ def _results(output: Any, findings: Findings) -> list[torch.Tensor]:
         tuple(None if isinstance(x, torch.Tensor) else Fixed(x) for x in plain), structure
     )
     return tensors
-
-
-def _check_no_side_effects(copy: nn.Module, before: list[dict[str, Any]]) -> None:
-    for (name, module), old, new in zip(copy.named_modules(), before, settings(copy.modules()), strict=True):
-        changed = [key for key in old | new if old.get(key, module) != new.get(key, module)]
-        if changed:
-            code = getattr(module.forward, "__code__", None)
-            raise untraceable(
-                name,
-                f"{code.co_filename}:{code.co_firstlineno}" if code else None,
-                f"its attribute {changed[0]!r} changes during forward, which a graph would not repeat. "
-                "Return the value, or keep it in a buffer of fixed shape.",
-            )

@@ -4,7 +4,8 @@ transformers is never imported from here first: a model can be one of its models
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,6 +57,24 @@ def prepare(copy: nn.Module, kwargs: Mapping[str, Any]) -> None:
             module.gradient_checkpointing = False  # type: ignore[assignment]
     for part in parts:
         part.config.use_cache = False
+
+
+@contextmanager
+def forgetting_guesses(copy: nn.Module) -> Iterator[None]:
+    """A classifier writes into its config the loss that its labels suggest. Each trace guesses anew."""
+    unset = [part.config for part in pretrained_parts(copy) if not getattr(part.config, "problem_type", True)]
+    yield
+    for config in unset:
+        config.problem_type = None
+
+
+def is_own_hook(hook: object) -> bool:
+    """Whether transformers put this hook on a module, to collect outputs that the model then returns."""
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(vars(module).get("peft_config") for module in model.modules())
 
 
 def initialise(copy: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:

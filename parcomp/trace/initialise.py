@@ -16,7 +16,14 @@ _SENTINEL_BYTE = 0xFE
 
 class Initialiser:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
+        if huggingface.has_adapters(model) and any(p.is_meta for p in model.parameters()):
+            raise ParcompError(
+                "the model is on meta and has PEFT adapters, which its initialiser would fill as ordinary "
+                "layers. Build it with real weights."
+            )
         self._device = device
+        # Even on meta, a tensor counts the writes to it.
+        self._writes = {name: p._version for name, p in model.named_parameters() if p.is_meta}
         self._copy = skeleton(model, lambda t, _: torch.empty(t.shape, dtype=t.dtype, device="meta"))
 
     def values(self, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
@@ -31,17 +38,28 @@ class Initialiser:
             holder[key] = self._marked(blanks[name])
         paths = {name.rsplit(".", up)[0] for name in names for up in range(1, name.count(".") + 1)}
         modules = {self._copy, *map(self._copy.get_submodule, paths)}
-        with torch.no_grad(), seeded(seed, self._device):
-            self._reset(self._copy, modules, huggingface.initialise(self._copy, modules))
-        values = {name: holder[key].detach() for name, (holder, key) in places.items()}
-        for name, (holder, key) in places.items():
-            holder[key] = blanks[name]
+        try:
+            with torch.no_grad(), seeded(seed, self._device):
+                covered = huggingface.initialise(self._copy, modules)
+                self._reset(self._copy, modules, covered)
+            values = {name: holder[key].detach() for name, (holder, key) in places.items()}
+        finally:
+            for name, (holder, key) in places.items():
+                holder[key] = blanks[name]
         missed = [name for name, value in values.items() if not _is_filled(value)]
         if missed:
             raise ParcompError(
                 f"the model is on meta, and its initialiser gives no value to {', '.join(missed)}. "
                 "Set it in the module's reset_parameters(), or build the model with real weights."
             )
+        for name, value in values.items():
+            is_plain = self._copy.get_submodule(name.rpartition(".")[0]) not in covered
+            if is_plain and self._writes.get(name, 0) > value._version:
+                raise ParcompError(
+                    f"the model is on meta, and {name} was written to outside reset_parameters(), which "
+                    "cannot be repeated. Do that in a reset_parameters() of its module or of one around it, "
+                    "or build the model with real weights."
+                )
         return values
 
     def _place(self, name: str) -> tuple[dict[str, torch.Tensor], str]:

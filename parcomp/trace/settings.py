@@ -1,10 +1,12 @@
 """The Python state of a model that a trace bakes in, and the structure that `compile` fixes."""
 
 import dataclasses
+import logging
 from collections.abc import Hashable, Iterable
-from types import SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -15,9 +17,13 @@ from parcomp.trace.signature import PLAIN
 # What compile adds to the model it returns.
 ATTACHED = ("plan", "data_rank", "data_size", "generated_code", "num_items", "no_sync")
 
-_NOT_SETTINGS = (frozenset(vars(nn.Module())) - {"training"}) | huggingface.BOOKKEEPING
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_DEPTH = 4
+# A recurrent module's own cache of its parameters, which its forward refreshes.
+_CACHES = {"_flat_weights", "_flat_weight_refs"}
+_NOT_SETTINGS = (frozenset(vars(nn.Module())) - {"training"}) | _CACHES | huggingface.BOOKKEEPING
+# Settings are read on every call, so they are followed only this deep, and not into larger containers.
+_DEPTH, _LONGEST = 4, 1024
+_ATOMS = frozenset((type(None), bool, int, str))
+_OPAQUE = (nn.Module, type, ModuleType, FunctionType, MethodType, logging.Logger, torch.optim.Optimizer)
 
 
 def settings(modules: Iterable[nn.Module]) -> list[dict[str, Hashable]]:
@@ -26,32 +32,58 @@ def settings(modules: Iterable[nn.Module]) -> list[dict[str, Hashable]]:
     found: list[dict[str, Hashable]] = []
     for module in modules:
         ignored = _NOT_SETTINGS if found else _NOT_SETTINGS | {"generated_code"}
-        own = {k: _fingerprint(v, seen, _DEPTH) for k, v in vars(module).items() if k not in ignored}
+        own = {
+            key: value if type(value) in _ATOMS else _fingerprint(value, seen, _DEPTH)
+            for key, value in vars(module).items()
+            if key not in ignored
+        }
         for name, buffer in module._buffers.items():
             own[name] = None if buffer is None else (buffer.shape, buffer.dtype)
         found.append(own)
     return found
 
 
+class _Identity:
+    """Equal for the very same object. It keeps the object alive, so that no other can take its id."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
 def _fingerprint(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
     if isinstance(value, PLAIN):
         return value if value == value else "nan"
     if id(value) not in seen:
-        seen[id(value)] = _describe(value, seen, depth - 1) if depth else id(value)
+        seen[id(value)] = _describe(value, seen, depth - 1) if depth else _Identity(value)
     return seen[id(value)]
 
 
 def _describe(value: Any, seen: dict[int, Hashable], depth: int) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        is_constant = not isinstance(value, nn.Parameter) and not value.is_inference()
+        return _Identity(value), value._version if is_constant else 0
+    if isinstance(value, numpy.ndarray | numpy.generic):
+        return value.shape, value.dtype, hash(value.tobytes())
+    if isinstance(value, list | tuple | set | frozenset | dict) and len(value) > _LONGEST:
+        return _Identity(value), len(value)
     if isinstance(value, list | tuple | set | frozenset):
-        return tuple(_fingerprint(x, seen, depth) for x in value)
-    is_config = dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
-    if (is_config or huggingface.is_config(value)) and hasattr(value, "__dict__"):
-        value = {k: v for k, v in vars(value).items() if k not in huggingface.BOOKKEEPING}
+        return tuple([_fingerprint(x, seen, depth) for x in value])
     if isinstance(value, dict):
-        return tuple((k, _fingerprint(v, seen, depth)) for k, v in value.items())
-    return id(value)
+        return tuple([(k, _fingerprint(v, seen, depth)) for k, v in value.items()])
+    if isinstance(value, _OPAQUE) or not hasattr(value, "__dict__"):
+        return _Identity(value)
+    fields = {k: v for k, v in vars(value).items() if k not in huggingface.BOOKKEEPING}
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or huggingface.is_config(value):
+        return _Identity(type(value)), _describe(fields, seen, depth)
+    return _Identity(value), _describe({k: v for k, v in fields.items() if k[0] != "_"}, seen, depth)
 
 
 class Structure:
@@ -79,5 +111,10 @@ class Structure:
             list(module._modules.values()),
             [id(p) for p in parameters],
             [p.requires_grad for p in parameters],
-            [key for kind in _HOOKS for key in getattr(module, kind)],
+            [
+                *module._forward_pre_hooks,
+                *module._forward_hooks,
+                *module._backward_pre_hooks,
+                *module._backward_hooks,
+            ],
         )

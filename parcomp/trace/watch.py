@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.nn.functional as F
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
@@ -21,10 +22,22 @@ _PRODUCTS = frozenset(
         *("linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm"),
         *("einsum", "scaled_dot_product_attention", "multi_head_attention_forward", "prelu"),
         *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)),
+        *(f"{kind}{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("", "_cell")),
     )
 )
 _NORMS = frozenset(("batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"))
 _LOSSES = frozenset(("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"))
+
+# These want their other arguments in the dtype of the first.
+_BLENDS = frozenset(
+    (
+        *("lerp", "index_put", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"),
+        *("masked_scatter", "setitem"),
+    )
+)
+
+# One that no model would choose, so that a forward that seeds is noticed.
+_SEED = 0x7A3F_19C4_5E62_D80B
 
 _REFUSED = {
     torch.Tensor.register_hook: "it puts a hook on a tensor, which the compiled backward would never call",
@@ -40,11 +53,19 @@ class Refused(Exception):
 
 def _refuse_function(function: type) -> None:
     """torch.export records the inside of an autograd.Function, and forgets its backward."""
+    if function.__module__ == "torch.utils.checkpoint":
+        raise Refused("it uses reentrant checkpointing. Remove that, and set the plan's recompute.")
     if not function.__module__.startswith("torch._library"):  # a custom operator stays whole
         raise Refused(
             f"it uses {function.__qualname__}, a torch.autograd.Function whose backward a graph cannot "
             "hold. Write it with plain operators, or as a torch.library.custom_op."
         )
+
+
+def _check_flag(tensor: torch.Tensor, wanted: bool) -> None:
+    """Asking an activation for a gradient, as is done for checkpointing, changes no parameter's."""
+    if tensor.requires_grad != wanted and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+        raise Refused("it changes requires_grad inside forward. Set that before compile, or use detach().")
 
 
 def _python_random_state() -> object:
@@ -58,6 +79,7 @@ class Watch(TorchFunctionMode):
         self._compute = compute
         self._training = torch.is_grad_enabled()
         self._chance = _python_random_state()
+        torch.default_generator.manual_seed(_SEED)  # The caller puts the generator back.
 
     def check(self, values: Iterable[Any]) -> None:
         """Looks at values that the model is about to use or return, and at how it came by them."""
@@ -73,6 +95,8 @@ class Watch(TorchFunctionMode):
             raise Refused(
                 "it draws from Python's or numpy's generator, which a graph would not repeat. Use torch.rand."
             )
+        if torch.initial_seed() != _SEED:
+            raise Refused("it seeds torch's generator, which a graph would not repeat. Seed before the call.")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -84,13 +108,18 @@ class Watch(TorchFunctionMode):
             return args[0].detach()
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise Refused("it assigns to a tensor's .data. Use copy_ on a buffer, or compute a new tensor.")
-        if func is torch.Tensor.requires_grad_:
-            return args[0]
+        if func is torch.Tensor.requires_grad_ or func == torch.Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+            _check_flag(args[0], (*args[1:], *kwargs.values(), True)[0])
+            return args[0] if func is torch.Tensor.requires_grad_ else None
+        if func is F.embedding and kwargs.get("sparse"):
+            raise Refused("its embedding has sparse gradients, which cannot be sharded. Set sparse=False.")
         if func is torch.Tensor.cuda:
             return args[0]
         args, kwargs = _on_cpu(func, args, kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.check(tensors)
+        if torch.is_inference_mode_enabled():  # which, unlike no_grad, leaves no mark in the graph
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
             return self._mixed(func, args, kwargs)
         return func(*args, **kwargs)
@@ -103,6 +132,8 @@ class Watch(TorchFunctionMode):
             return _call_in(torch.float32, func, args, kwargs).to((*args, *kwargs.values())[0].dtype)
         if name in _LOSSES or name.endswith("_loss"):
             return _call_in(torch.float32, func, args, kwargs)
+        if name.strip("_") in _BLENDS and args and args[0].is_floating_point():
+            return _call_in(args[0].dtype, func, args, kwargs)
         return func(*args, **kwargs)
 
 

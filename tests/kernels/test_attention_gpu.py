@@ -109,7 +109,7 @@ def test_memory_is_linear_in_length_and_forward_copies_nothing(path):
     assert torch.cuda.max_memory_allocated() - before < 12 * q.nbytes < case.length**2 / 4
 
 
-def test_more_than_2_to_the_31_elements():
+def test_sizes_on_either_side_of_32_bits():
     # One test for all paths, so that parallel workers never hold these tensors at the same time.
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
         pytest.skip("needs an 80 GB GPU")
@@ -117,13 +117,20 @@ def test_more_than_2_to_the_31_elements():
     rows = 2**19 + 2048
     whole = torch.randn(rows, 32 + 8 + 8, 128, dtype=BF16, device="cuda")
     grad = torch.randn(rows, 32, 128, dtype=BF16, device="cuda")
-    for path, length in [("triton", rows), *((path, case.length) for path, case in BY_PATH.items())]:
-        case = replace(BY_PATH[path], batch=1, heads=32, groups=8, scale=0.1)
+    assert grad.numel() > 2**31
+    windowed, odd, even = BY_PATH.values()
+    for path, kind, batch, length in [
+        ("triton", windowed, 1, rows),
+        ("triton", odd, rows // 257, 257),
+        ("triton", even, rows // 256, 256),
+        # The largest batches that torch's operators are given.
+        ("flash", odd, 455, 257),
+        ("cudnn", even, 456, 256),
+    ]:
+        case = replace(kind, batch=1, heads=32, groups=8, scale=0.1)
         tensors = [
-            tensor[: rows // length * length].unflatten(0, (-1, length))
-            for tensor in (*whole.split([32, 8, 8], 1), grad)
+            x[: batch * length].unflatten(0, (-1, length)) for x in (*whole.split([32, 8, 8], 1), grad)
         ]
-        assert tensors[0].numel() > 2**31
         results = run(case, *tensors, path)
         # In the one long row, the last 128 positions depend on no more than a window before them.
         tail = slice(-128 if length == rows else 0, None)

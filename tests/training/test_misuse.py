@@ -122,3 +122,39 @@ def test_degree_that_does_not_divide_the_world_lists_those_that_do():
     trial = Trial(model)
     assert trial.model.plan.shard == 4
     trial.check(call(Mlp))
+
+
+@on_ranks(2)
+def test_parameter_in_the_loss_outside_forward_raises():
+    model = compiled()
+    with pytest.raises(parcomp.ParcompError, match=r"head\.weight.*outside"):
+        (loss_of(model) + model.head.weight.norm()).backward()
+
+
+@on_ranks(2)
+def test_step_on_gradients_that_replicas_have_not_shared_raises():
+    model = parcomp.compile(build(Mlp), parcomp.Plan(shard=1))
+    optimizer = torch.optim.SGD(model.parameters())
+    with model.no_sync():
+        loss_of(model).backward()
+    with pytest.raises(parcomp.ParcompError, match="no_sync"):
+        optimizer.step()
+    loss_of(model).backward()
+    optimizer.step()
+
+
+@on_ranks(2)
+def test_casts_and_unbuilt_methods_raise_before_they_change_anything(tmp_path):
+    trial = Trial(tiny(), shard=2)
+    model = trial.model
+    for attempt, cause in (
+        (model.bfloat16, "moved or cast"),
+        (lambda: model.to_empty(device="cpu"), "moved or cast"),
+        (lambda: model.generate(tokens(0)["input_ids"], use_cache=False), "not built"),
+        (lambda: model.save_pretrained(tmp_path), "not built"),
+    ):
+        with pytest.raises(parcomp.ParcompError, match=cause):
+            attempt()
+    assert model.to("cpu").float() is model
+    assert not list(tmp_path.iterdir())
+    trial.check(one_batch(tokens))

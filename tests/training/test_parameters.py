@@ -131,3 +131,26 @@ def test_meta_tensor_that_nothing_initialises_is_named(name):
     with pytest.raises(parcomp.ParcompError, match=name):
         parcomp.compile(model, parcomp.Plan(shard=2), seed=1)
     assert all(type(p) is nn.Parameter and p.is_meta for p in model.parameters())
+
+
+@on_ranks(2)
+def test_meta_initialisation_that_cannot_be_repeated_is_refused():
+    import peft
+
+    with torch.device("meta"):
+        rescaled, mixed = Mlp(), Mlp()
+        nn.init.zeros_(rescaled.head.weight)
+    mixed.head = nn.Linear(16, 5)
+    adapted = peft.get_peft_model(on_meta(), peft.LoraConfig(target_modules=["q_proj"]))
+    for model, cause in ((rescaled, r"head\.weight was written"), (mixed, "are not"), (adapted, "adapters")):
+        with pytest.raises(parcomp.ParcompError, match=cause):
+            parcomp.compile(model, parcomp.Plan(shard=2), seed=1)
+
+
+@on_ranks(2)
+def test_initialiser_that_fails_on_one_rank_fails_on_all():
+    with torch.device("meta"):
+        model = Mlp()
+    model.reset_parameters = lambda: 1 / dist.get_rank()
+    with pytest.raises((ZeroDivisionError, parcomp.ParcompError), match="by zero"):
+        parcomp.compile(model, parcomp.Plan(shard=2), seed=1)

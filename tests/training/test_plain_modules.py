@@ -1,5 +1,6 @@
 """Plain modules train as they do unmodified, whatever their forward does with layers, views and buffers."""
 
+import numpy
 import pytest
 import torch
 
@@ -100,7 +101,8 @@ def test_forward_hooks_from_before_compile_take_effect():
     model.layers[1].register_forward_hook(lambda module, inputs, output: output * 2)
     model.head.register_forward_pre_hook(lambda module, inputs: (inputs[0] + 1,))
     model.register_forward_hook(lambda module, inputs, output: output * 3)
-    Trial(model, shard=2).check(call(Mlp))
+    with pytest.warns(UserWarning, match="do not recur"):
+        Trial(model, shard=2).check(call(Mlp))
 
 
 @pytest.mark.parametrize(("world", "shard"), [(3, 3), (3, 1), (4, 4), (4, 2)])
@@ -144,3 +146,33 @@ def test_optional_argument_changes_what_is_returned():
     _, loss = trial.run(lambda model, rank: model(draw(Gpt, 1)[0]))
     assert loss is None
     trial.check(lambda model, rank: model(*draw(Gpt, 2, rows=1))[1].backward())
+
+
+@on_ranks(1)
+def test_a_change_inside_an_attribute_is_honoured():
+    class Options:
+        pass
+
+    class Scaled(Mlp):
+        def forward(self, x):
+            return super().forward(x) * self.options.gain * float(self.table[0]) * self.function(x).sum()
+
+    model = build(Scaled)
+    model.options, model.table, model.function = Options(), numpy.ones(2), torch.sin
+    model.options.gain = 1.0
+    trial = Trial(model)
+    trial.check(call(Mlp))
+
+    def replace_twice(model):  # The second function tends to get the address of the first.
+        model.function = None
+        model.function = lambda x: x.exp()
+
+    for change in (
+        lambda model: setattr(model.options, "gain", 2.0),
+        lambda model: model.table.fill(3),
+        lambda model: setattr(model, "function", lambda x: x.cos()),
+        replace_twice,
+    ):
+        for model in trial.models:
+            change(model)
+        trial.check(call(Mlp))

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import parcomp
 from tests.models import tiny
@@ -66,9 +67,66 @@ class CountsItsCalls(nn.Module):
         return x * self.calls
 
 
+class Seeds(nn.Module):
+    def forward(self, x):
+        torch.manual_seed(0)
+        return x + torch.randn_like(x)
+
+
+class FreezesAWeight(nn.PReLU):
+    def forward(self, x):
+        self.weight.requires_grad_(False)
+        return super().forward(x)
+
+
+class FreezesByAssignment(nn.PReLU):
+    def forward(self, x):
+        self.weight.requires_grad = False
+        return super().forward(x)
+
+
+class SparseTable(nn.Embedding):
+    def __init__(self):
+        super().__init__(3, 1, sparse=True)
+
+    def forward(self, x):
+        return x + super().forward((x[:, 0] > 0).long())
+
+
+class CheckpointsReentrantly(nn.Module):
+    def forward(self, x):
+        return checkpoint(torch.tanh, x, use_reentrant=True)
+
+
+class KeepsAGraphInABuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(()))
+
+    def forward(self, x):
+        x, self.last = x + self.last, x.mean()
+        return x
+
+
+class Tally:
+    count = 0
+
+
+class CountsInAnObject(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def forward(self, x):
+        self.tally.count += 1
+        return x * self.tally.count
+
+
 # These stop the trace at the first line of their forward. The others can only be seen from outside it.
-AT_A_LINE = [BranchesOnData, ShapedByData, OwnGradient, HooksATensor]
-FAULTS = [*AT_A_LINE, HooksItsBackward, DrawsInPython, CountsItsCalls]
+AT_A_LINE = [BranchesOnData, ShapedByData, OwnGradient, HooksATensor, FreezesAWeight, FreezesByAssignment]
+AT_A_LINE += [SparseTable, CheckpointsReentrantly]
+FAULTS = [*AT_A_LINE, HooksItsBackward, DrawsInPython, CountsItsCalls, CountsInAnObject, Seeds]
+FAULTS += [KeepsAGraphInABuffer]
 
 
 def faulty(fault):
@@ -102,7 +160,7 @@ def test_compile_with_an_example_refuses_and_leaves_the_model(fault):
     assert identity(model) == before
     assert all(torch.equal(p, values[name]) for name, p in model.named_parameters())
     model(*draw(Mlp, 0)).sum().backward()
-    assert all(p.grad is not None for p in model.parameters())
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
 
 
 @on_ranks(1)
@@ -132,3 +190,14 @@ def test_transformers_model_is_refused_by_compile_and_keeps_its_config():
     check_names(caught.value, BranchesOnData, "model.layers.1.mlp.act_fn")
     assert identity(model) == before
     assert (model.config.to_dict(), model.config._attn_implementation) == (config, attention)
+
+
+@on_ranks(1)
+def test_changing_a_container_argument_is_refused():
+    class Notes(nn.Linear):
+        def forward(self, batch):
+            batch["y"] = super().forward(batch["x"])
+            return batch["y"]
+
+    with pytest.raises(parcomp.TraceError, match="list or dict"):
+        parcomp.compile(Notes(2, 2), example=({"x": torch.ones(3, 2)},))
