@@ -106,7 +106,7 @@ BUDGET_70B = (parcomp(73), compiled(73, "-73"), compiled("full"))
 CASES = {
     case.name: case
     for case in (
-        Case("1b", LLAMA_3_2_1B, 4, 4096, 1, 10, ONE_RANK),
+        Case("1b", LLAMA_3_2_1B, 4, 4096, 1, 20, ONE_RANK),
         Case("135m", SMOLLM2_135M, 8, 2048, 1, 20, ONE_RANK),
         Case("7b", LLAMA_2_7B, 4, 4096, 8, 5, BUDGET_7B, budget_gib=38),
         Case("7b-full", LLAMA_2_7B, 4, 4096, 8, 5, ALL_RECOMPUTED, budget_gib=38),

@@ -16,7 +16,7 @@ from parcomp.runtime import collectives
 from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.shards import Shards
-from parcomp.trace.settings import Structure, settings
+from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
 from parcomp.trace.skeleton import Installed
 from parcomp.variant import Variant, build_variant, trace_call
@@ -53,7 +53,7 @@ class Dispatcher(Installed):
         self.replaced = vars(model).get("forward")
         self.__signature__ = inspect.signature(model.forward)
         self.__name__ = "forward"
-        self._structure = Structure(model)
+        self._state = State(model)
         self._variants: list[tuple[object, object, Variant]] = []  # the latest used comes first
         self._traces = 0
 
@@ -117,7 +117,7 @@ class Dispatcher(Installed):
             self._shards.syncing = before
 
     def remember(self, call: Call, variant: Variant) -> None:
-        self._variants.insert(0, (call.key(), settings(self._structure.modules), variant))
+        self._variants.insert(0, (call.key(), self._state.read(), variant))
         del self._variants[_MOST_KEPT:]
 
     def _count(self, batch: Any) -> torch.Tensor:
@@ -136,12 +136,12 @@ class Dispatcher(Installed):
         return variant.count_labels(call.tensors, variant.sizes(call.tensors), self._shards.device)
 
     def _variant(self, call: Call) -> Variant:
-        self._structure.check()
+        key, state, tensors = call.key(), self._state.read(), call.tensors
         check_limits(call, self._plan)
-        key, state, tensors = call.key(), settings(self._structure.modules), call.tensors
         for position, (known_key, known_state, variant) in enumerate(self._variants):
-            if known_key == key and variant.holds(tensors) and known_state == state:
-                self._variants.insert(0, self._variants.pop(position))
+            if known_key == key and variant.holds(tensors) and (known_state is state or known_state == state):
+                del self._variants[position]
+                self._variants.insert(0, (key, state, variant))
                 return variant
         self._traces += 1
         if self._traces == _MANY_TRACES:

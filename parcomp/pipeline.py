@@ -7,6 +7,7 @@ from parcomp.passes.fold import fold_layers
 from parcomp.passes.fuse import fuse_operators
 from parcomp.passes.loss import fuse_loss
 from parcomp.passes.place import place_activations
+from parcomp.passes.reuse import reuse_memory
 from parcomp.passes.schedule import schedule
 from parcomp.passes.simplify import simplify
 from parcomp.plan import Plan
@@ -26,4 +27,5 @@ def lower(trace: Trace, storage: Storage, plan: Plan) -> Schedule:
     program = fuse_operators(program, everything=plan.kernels != "torch")
     program = differentiate(program)
     program = place_activations(program, plan.recompute)
+    program = reuse_memory(program)
     return schedule(program, plan.shard)

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from parcomp import kernels
 from parcomp.ir.graph import arguments, aten, refusal, schema, val
+from parcomp.ir.launch import Launch
 from parcomp.ir.sizes import Size, Symbols, size
 
 _INFIX = {
@@ -44,13 +45,14 @@ class Printer:
     def __init__(self, symbols: Symbols, names: Mapping[Node, str]) -> None:
         self._symbols, self._names = symbols, names
 
-    def call(self, node: Node, destinations: Mapping[str, str]) -> str:
+    def call(self, launch: Launch, destinations: Mapping[str, str]) -> str:
         """`destinations` are further keyword arguments, already printed."""
+        node = launch.node
         if schema(node) is None:
             raise refusal(node, f"{node.target} is not an operator that generated code can call.")
         namespace, name = schema(node).name.split("::")
         if namespace == "parcomp":
-            return f"kernels.{name}({', '.join(self._kernel_arguments(node, name, destinations))})"
+            return self._kernel(launch, f"{name}_and_output" if launch.byproduct else name, destinations)
         kwargs = {k: v for k, v in node.kwargs.items() if k not in _SILENT or v not in _SILENT[k]}
         args = [self.literal(arg, node) for arg in node.args]
         keywords = [f"{key}={self.literal(value, node)}" for key, value in kwargs.items()]
@@ -67,19 +69,20 @@ class Printer:
         path = f"{namespace}.{name}.{schema(node).overload_name or 'default'}"
         return f"{'' if namespace == 'aten' else 'torch.ops.'}{path}({', '.join([*args, *keywords])})"
 
-    def _kernel_arguments(self, node: Node, name: str, destinations: Mapping[str, str]) -> list[str]:
+    def _kernel(self, launch: Launch, name: str, destinations: Mapping[str, str]) -> str:
         """Leading tensors by position, the rest by name unless the kernel's default says the same."""
         declared = inspect.signature(getattr(kernels, name)).parameters
         printed: list[str] = []
-        by_position = True
-        for key, value in arguments(node).items():
+        node, by_position = launch.node, True
+        for key, value in (arguments(node) | launch.changes).items():
             optional = declared[key].default is not inspect.Parameter.empty
             by_position = by_position and isinstance(value, Node) and not optional
             if by_position:
                 printed.append(self.literal(value, node))
             elif not optional or value != declared[key].default:
                 printed.append(f"{key}={self.literal(value, node)}")
-        return [*printed, *(f"{key}={text}" for key, text in destinations.items())]
+        printed += [f"{key}={text}" for key, text in destinations.items()]
+        return f"kernels.{name}({', '.join(printed)})"
 
     def literal(self, value: Any, node: Node) -> str:
         if isinstance(value, Node):

@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from parcomp.codegen.expressions import Printer
 from parcomp.codegen.names import Scope, comment, name_nodes
-from parcomp.ir.graph import is_item, packet, sizes_in, val
+from parcomp.ir.graph import packet, sizes_in, val
+from parcomp.ir.launch import Launch, launches
 from parcomp.ir.operators import DESTINATIONS, is_random
 from parcomp.ir.program import Segment, span
 from parcomp.ir.sizes import Symbols
@@ -73,8 +74,8 @@ class Functions:
 
     def _body(self, nodes: tuple[Node, ...], lasting: set[Node], in_backward: bool) -> Iterator[str]:
         segment, names = self.segment, self._names
-        calls = [node for node in nodes if not is_item(node)]
-        for weight in dict.fromkeys(x for node in calls for x in node.all_input_nodes if "span" in x.meta):
+        calls = launches(segment, nodes)
+        for weight in dict.fromkeys(x for launch in calls for x in launch.inputs if "span" in x.meta):
             flat = f"{self._flats[span(weight).unit]}.{'trained' if span(weight).trained else 'frozen'}"
             yield annotate(
                 f"    {names[weight]} = {_view(flat, weight)}", comment(", ".join(span(weight).names))
@@ -86,9 +87,10 @@ class Functions:
         for grad in (grad for grad in stores if grad not in nodes):
             yield from self._store(grad, stores[grad])
 
-        readers = Counter(x for node in calls for x in node.all_input_nodes)
-        for node in calls:
-            outputs = self._outputs(node, nodes)
+        readers = Counter(x for launch in calls for x in launch.inputs)
+        for launch in calls:
+            node = launch.node
+            outputs = self._outputs(node, nodes) + [launch.byproduct] * bool(launch.byproduct)
             direct = {
                 x: DESTINATIONS[packet(node), index]
                 for index, x in enumerate(outputs)
@@ -98,17 +100,17 @@ class Functions:
             }
             bound = [x if x not in direct else None for x in outputs]
             destinations = {keyword: self._destination(stores[x][0]) for x, keyword in direct.items()}
-            yield from self._statement(node, bound, destinations, in_backward)
+            yield from self._statement(launch, bound, destinations, in_backward)
             made = [x for x in bound if x is not None]
             for x in made:
                 if x in segment.zeroed:
                     yield annotate(f"    {names[x]} = torch.zeros_like({names[x]})", "no gradient comes here")
                 yield from self._store(x, stores.get(x, []))
-            readers.subtract(node.all_input_nodes)
-            dead = [x for x in (*node.all_input_nodes, *made) if not readers[x] and x not in lasting]
+            readers.subtract(launch.inputs)
+            dead = [x for x in (*launch.inputs, *made) if not readers[x] and x not in lasting]
             # A forward's inputs are the caller's, and weights are views: dropping them frees nothing.
             dead = [x for x in dead if x.op != "placeholder" or (in_backward and x in segment.saved)]
-            if dead and node is not calls[-1]:
+            if dead and launch is not calls[-1]:
                 yield f"    del {', '.join(names[x] for x in dead)}"
 
     def _outputs(self, node: Node, nodes: tuple[Node, ...]) -> list[Node | None]:
@@ -119,13 +121,14 @@ class Functions:
         return [used.get(index) for index in range(len(val(node)))]
 
     def _statement(
-        self, node: Node, bound: list[Node | None], destinations: dict[str, str], in_backward: bool
+        self, launch: Launch, bound: list[Node | None], destinations: dict[str, str], in_backward: bool
     ) -> Iterator[str]:
-        code = self._printer.call(node, destinations)
+        node, code = launch.node, self._printer.call(launch, destinations)
         made = [x for x in bound if x is not None]
         if made:
             targets = [self._names[x] if x is not None else "_" for x in bound]
-            code = f"{pack(targets) if isinstance(val(node), tuple | list) else targets[0]} = {code}"
+            is_several = launch.byproduct or isinstance(val(node), tuple | list)
+            code = f"{pack(targets) if is_several else targets[0]} = {code}"
         notes = [self._printer.type_of(made[0])] if made else []
         notes += ["recomputed"] * (in_backward and node in self.segment.placements)
         if node in self._seeds:

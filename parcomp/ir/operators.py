@@ -200,6 +200,16 @@ DESTINATIONS = {
     (ops.layer_norm_backward, 1): "weight_out",
     (ops.layer_norm_backward, 2): "bias_out",
 }
+# The arguments that a kernel may destroy when it is told to `overwrite`.
+OVERWRITABLE = {
+    ops.linear: ("residual",),
+    ops.split_rotary: ("qkv",),
+    ops.gated_backward: ("grad", "gate_up"),
+}
+# Kernels that take `add_to_input`.
+ADD_TO_INPUT = (ops.rms_norm, ops.layer_norm)
+# Derivatives with a kernel `<name>_and_output`, whose last result is the forward operator's first.
+GIVES_OUTPUT = {ops.gated: ops.gated_backward, ops.rms_norm: ops.rms_norm_backward}
 
 
 def is_random(node: Node) -> bool:

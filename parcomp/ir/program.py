@@ -96,6 +96,10 @@ class Segment:
     forward: tuple[Node, ...] = ()
     backward: tuple[Node, ...] = ()
     saved: tuple[Node, ...] = ()
+    byproducts: Mapping[Node, Node] = field(default_factory=dict)  # a derivative, and a value it recomputes
+    # Set by reuse: calls that destroy an argument, and each linear whose residual the next call adds.
+    overwriting: frozenset[Node] = frozenset()
+    deferred: Mapping[Node, Node] = field(default_factory=dict)
     zeroed: frozenset[Node] = frozenset()  # in backward, values that come only from absent gradients
 
     @property

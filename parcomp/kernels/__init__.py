@@ -1,15 +1,22 @@
 """Operators that generated code calls: Triton on GPUs, a plain PyTorch twin elsewhere.
 
-None modifies an input, and every result is fresh and contiguous unless the caller passes its place.
+Every result is fresh and contiguous, and no input changes, unless the caller passes a result's place,
+`overwrite` or `add_to_input`.
 """
 
 from parcomp.kernels.attention import attention, attention_backward, attention_mask
 from parcomp.kernels.cross_entropy import linear_cross_entropy, scale_gradient
-from parcomp.kernels.gated import gated, gated_backward, gated_pair, gated_pair_backward
+from parcomp.kernels.gated import (
+    gated,
+    gated_backward,
+    gated_backward_and_output,
+    gated_pair,
+    gated_pair_backward,
+)
 from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward
 from parcomp.kernels.linear import linear, linear_bias_grad, linear_input_grad, linear_weight_grad
 from parcomp.kernels.opaque import opaque_backward
-from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward
+from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward, rms_norm_backward_and_output
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
 
 __all__ = [
@@ -18,6 +25,7 @@ __all__ = [
     "attention_mask",
     "gated",
     "gated_backward",
+    "gated_backward_and_output",
     "gated_pair",
     "gated_pair_backward",
     "layer_norm",
@@ -30,6 +38,7 @@ __all__ = [
     "opaque_backward",
     "rms_norm",
     "rms_norm_backward",
+    "rms_norm_backward_and_output",
     "rotary",
     "rotary_backward",
     "scale_gradient",

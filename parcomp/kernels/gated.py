@@ -80,6 +80,8 @@ def gated_backward_kernel(
     dgate_stride: tl.tensor,
     dup: tl.tensor,
     dup_stride: tl.tensor,
+    y: tl.tensor,
+    y_stride: tl.tensor,
     rows: tl.tensor,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -93,14 +95,16 @@ def gated_backward_kernel(
     s, slope = _opening(g, ACTIVATION)
     tl.store(dgate + row * dgate_stride + column, dy * u * (s + g * slope), inside)
     tl.store(dup + row * dup_stride + column, dy * g * s, inside)
+    if y is not None:
+        tl.store(y + row * y_stride + column, g * s * u, inside)
 
 
-def _launch(kernel: Any, activation: str, *tensors: Tensor) -> None:
-    if tensors[0].numel() == 0:
+def _launch(kernel: Any, activation: str, gate: Tensor, *others: Tensor | None) -> None:
+    if gate.numel() == 0:
         return
-    width = tensors[0].shape[-1]
-    rows, block = tensors[0].numel() // width, min(power_of_two(width), TILE)
-    arguments = [argument for tensor in tensors for argument in strided_rows(tensor)]
+    width = gate.shape[-1]
+    rows, block = gate.numel() // width, min(power_of_two(width), TILE)
+    arguments = [a for x in (gate, *others) for a in ((None, 0) if x is None else strided_rows(x))]
     grid = (ceil_div(rows, TILE // block) * ceil_div(width, block),)
     kernel[grid](*arguments, rows, activation, width, block, TILE // block, num_warps=WARPS)
 
@@ -111,15 +115,19 @@ def _check(activation: str) -> None:
 
 
 def _backward_into(
-    dgate: Tensor, dup: Tensor, grad: Tensor, gate: Tensor, up: Tensor, activation: str
+    dgate: Tensor, dup: Tensor, y: Tensor | None, grad: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> None:
+    """Each element is read before any result is written there, so the results may lie on the inputs."""
     _check(activation)
     if runs_triton(gate):
-        _launch(gated_backward_kernel, activation, gate, up, grad, dgate, dup)
+        _launch(gated_backward_kernel, activation, gate, up, grad, dgate, dup, y)
     else:
         function, derivative, options = ACTIVATIONS[activation]
-        dgate.copy_(derivative(grad.float() * up, gate.float(), **options))
-        dup.copy_(function(gate.float(), **options) * grad)
+        opened = function(gate.float(), **options)
+        results = derivative(grad.float() * up, gate.float(), **options), opened * grad, opened * up
+        for target, result in zip((dgate, dup, y), results, strict=True):
+            if target is not None:
+                target.copy_(result)
 
 
 def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -137,7 +145,7 @@ def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 def gated_pair_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The gradients of `gated_pair` for the gate and for `up`."""
     dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
-    _backward_into(dgate, dup, grad, gate, up, activation)
+    _backward_into(dgate, dup, None, grad, gate, up, activation)
     return dgate, dup
 
 
@@ -147,9 +155,23 @@ def gated(gate_up: Tensor, activation: str) -> Tensor:
     return gated_pair(gate, up, activation)
 
 
-def gated_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
-    """The gradient of `gated`, packed as its input is."""
-    packed = gate_up.new_empty(gate_up.shape)
+def _packed_backward(
+    y: Tensor | None, grad: Tensor, gate_up: Tensor, activation: str, overwrite: bool
+) -> Tensor:
+    packed = gate_up if overwrite else gate_up.new_empty(gate_up.shape)
     (dgate, dup), (gate, up) = packed.chunk(2, -1), gate_up.chunk(2, -1)
-    _backward_into(dgate, dup, grad, gate, up, activation)
+    _backward_into(dgate, dup, y, grad, gate, up, activation)
     return packed
+
+
+def gated_backward(grad: Tensor, gate_up: Tensor, activation: str, overwrite: bool = False) -> Tensor:
+    """The gradient of `gated`, packed as `gate_up` is. With `overwrite` it replaces a contiguous one."""
+    return _packed_backward(None, grad, gate_up, activation, overwrite)
+
+
+def gated_backward_and_output(
+    grad: Tensor, gate_up: Tensor, activation: str, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`gated_backward` and `gated` in one pass. With `overwrite` the second replaces a contiguous `grad`."""
+    y = grad if overwrite else gate_up.new_empty(grad.shape)
+    return _packed_backward(y, grad, gate_up, activation, overwrite), y

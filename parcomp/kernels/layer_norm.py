@@ -9,12 +9,19 @@ from parcomp.kernels.norm_forward import launch_forward
 from parcomp.kernels.rows import as_matrix, rounded
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`(x - mean) * rstd * weight + bias` in `x`'s dtype, and the fp32 `mean` and `rstd` of each row."""
+def layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add_to_input: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(x - mean) * rstd * weight + bias` in `x`'s dtype, and the fp32 `mean` and `rstd` of each row.
+
+    `add_to_input` is first added, in place, to a contiguous `x`.
+    """
     if runs_triton(x):
         mean = x.new_empty(x.shape[:-1], dtype=torch.float32)
-        y, rstd = launch_forward(x, weight, bias, eps, 0.0, mean)
+        y, rstd = launch_forward(x, add_to_input, weight, bias, eps, 0.0, mean)
         return y, mean, rstd
+    if add_to_input is not None:
+        x.add_(add_to_input)
     mean = x.float().mean(-1).contiguous()
     centred = x.float() - mean[..., None]
     rstd = torch.rsqrt(centred.square().mean(-1) + eps).contiguous()

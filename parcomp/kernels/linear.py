@@ -12,16 +12,22 @@ def linear(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     transposed: bool = False,
+    overwrite: bool = False,
 ) -> Tensor:
-    """`x @ weight.T + bias + residual`. The weight is `[out, in]`, or `[in, out]` if `transposed`."""
+    """`x @ weight.T + bias + residual`. The weight is `[out, in]`, or `[in, out]` if `transposed`.
+
+    With `overwrite`, the result takes the place of a contiguous `residual`, which spares addmm its copy.
+    """
     rows, matrix = as_matrix(x), weight if transposed else weight.t()
-    y = x.new_empty((*x.shape[:-1], matrix.shape[1]))
+    y = residual if overwrite and residual is not None else x.new_empty((*x.shape[:-1], matrix.shape[1]))
     out = as_matrix(y)
     if residual is None:
         if bias is None:
             torch.mm(rows, matrix, out=out)
         else:
             torch.addmm(bias, rows, matrix, out=out)
+    elif bias is None and overwrite:
+        out.addmm_(rows, matrix)
     elif bias is None:
         torch.addmm(as_matrix(residual), rows, matrix, out=out)
     else:

@@ -80,6 +80,7 @@ def norm_backward_kernel(
     residual: tl.tensor,
     residual_stride: tl.tensor,
     dx: tl.tensor,
+    y: tl.tensor,
     dw_shares: tl.tensor,
     db_shares: tl.tensor,
     rows: tl.tensor,
@@ -116,6 +117,8 @@ def norm_backward_kernel(
         if residual is not None:
             result += skipped
         tl.store(dx + row * WIDTH + column, result, inside)
+        if y is not None:
+            tl.store(y + row * WIDTH + column, normed * scale, inside)
         dw += dy * normed
         db += dy
         tile += tl.num_programs(0)
@@ -161,8 +164,9 @@ def launch_backward(
     residual: Tensor | None,
     dw: Tensor | None,
     db: Tensor | None,
+    y: Tensor | None = None,
 ) -> Tensor:
-    """The gradient for `x` plus `residual`. It fills `dw` and `db` where they are given."""
+    """The gradient for `x` plus `residual`. It fills those given of `dw`, `db` and `y`, which has no bias."""
     rows, width, processors = rstd.numel(), x.shape[-1], _processors(x.device)
     options = tiling(width, TILE, PER_THREAD)
     blocks, programs = ceil_div(width, options["BLOCK"]), ceil_div(rows, options["ROWS"])
@@ -180,7 +184,7 @@ def launch_backward(
             wide_row_sums_kernel[(rows,)](*inputs, row_sums, float(offset), **options)
         skipped = (None, 0) if residual is None else strided_rows(residual)
         norm_backward_kernel[(programs, blocks)](
-            *inputs, row_sums, float(offset), *skipped, dx, dw_shares, db_shares, rows, **options
+            *inputs, row_sums, float(offset), *skipped, dx, y, dw_shares, db_shares, rows, **options
         )
     # Columns are spread over the processors, but no thinner than 64 bytes.
     block = min(max(power_of_two(width // (2 * processors)), 16), SUM_TILE)

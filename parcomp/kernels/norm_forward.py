@@ -66,6 +66,8 @@ def norm_forward_kernel(
     x_group_stride: tl.tensor,
     x_group: tl.tensor,
     x_stride: tl.tensor,
+    addend: tl.tensor,
+    addend_stride: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
@@ -85,7 +87,12 @@ def norm_forward_kernel(
     y += row * WIDTH
     mean = tl.zeros((ROWS, 1), tl.float32)
     if WIDTH <= BLOCK:
-        values = load_fp32(x + column, live & (column < WIDTH))
+        inside = live & (column < WIDTH)
+        values = load_fp32(x + column, inside)
+        if addend is not None:
+            total = (values + load_fp32(addend + row * addend_stride + column, inside)).to(x.dtype.element_ty)
+            tl.store(x + column, total, inside)
+            values = total.to(tl.float32)
         if means is not None:
             mean = tl.sum(values, 1, keep_dims=True) / WIDTH
             values = tl.where(column < WIDTH, values - mean, 0.0)
@@ -112,14 +119,33 @@ def norm_forward_kernel(
 
 
 def launch_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float, mean: Tensor | None = None
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The normalised rows and their `rstd`. Given a `mean` to fill, it centres them first."""
+    if addend is not None and x.shape[-1] > WIDEST_BLOCK:
+        x, addend = x.add_(addend), None
     y, rstd = x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
     rows, options = rstd.numel(), tiling(x.shape[-1], TILE, PER_THREAD)
     if rows:
         bias = None if bias is None else bias.contiguous()
+        added = (None, 0) if addend is None else strided_rows(addend)
         norm_forward_kernel[(ceil_div(rows, options["ROWS"]),)](
-            *grouped_rows(x), weight.contiguous(), bias, y, mean, rstd, rows, eps, float(offset), **options
+            *grouped_rows(x),
+            *added,
+            weight.contiguous(),
+            bias,
+            y,
+            mean,
+            rstd,
+            rows,
+            eps,
+            float(offset),
+            **options,
         )
     return y, rstd

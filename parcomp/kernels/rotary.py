@@ -71,8 +71,9 @@ def rotary_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     BACKWARD: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
-    """A program per token, which reads its angles once for all heads. Backward's outputs are packed."""
+    """A program per token, which reads its angles once for all heads. Outputs are apart or `PACKED`."""
     token = tl.program_id(0).to(tl.int64)
     batch, position = token // length, token % length
     column = tl.arange(0, BLOCK)[None, :]
@@ -80,12 +81,11 @@ def rotary_kernel(
     sin += batch * sin_batch + position * sin_seq + column
     cos1, cos2 = load_fp32(cos, column < HALF), load_fp32(cos + HALF, column < HALF)
     sin1, sin2 = load_fp32(sin, column < HALF), load_fp32(sin + HALF, column < HALF)
-    if BACKWARD:
-        factors = (cos1, sin2, -sin1, cos2)
+    factors = (cos1, sin2, -sin1, cos2) if BACKWARD else (cos1, -sin1, sin2, cos2)
+    if PACKED:
         q_start = token * (HEADS + 2 * KV_HEADS) * 2 * HALF
         kv_start = q_start
     else:
-        factors = (cos1, -sin1, sin2, cos2)
         q_start = token * HEADS * 2 * HALF
         kv_start = token * KV_HEADS * 2 * HALF
     q += batch * q_batch + position * q_seq
@@ -93,6 +93,7 @@ def rotary_kernel(
     if KV_HEADS > 0:
         k += batch * k_batch + position * k_seq
         _move_heads(k, k_head, k_out + kv_start, factors, KV_HEADS, HALF, BLOCK, ROWS)
+    if v is not None:
         v += batch * v_batch + position * v_seq
         _move_heads(v, v_head, v_out + kv_start, None, KV_HEADS, HALF, BLOCK, ROWS)
 
@@ -114,8 +115,9 @@ def _launch(
     kv_heads = sources[1].shape[2] if len(sources) > 1 else 0
     block = power_of_two(dim // 2)
     rows = max(1, min(TILE // block, power_of_two(heads)))
+    packed = backward or targets is sources
     rotary_kernel[(batch * length,)](
-        *arguments, heads, kv_heads, dim // 2, block, rows, backward, num_warps=WARPS
+        *arguments, heads, kv_heads, dim // 2, block, rows, backward, packed, num_warps=WARPS
     )
 
 
@@ -137,7 +139,10 @@ def _twin(
 def _rotate(
     sources: Sequence[Tensor], targets: Sequence[Tensor], cos: Tensor, sin: Tensor, backward: bool
 ) -> None:
-    """Writes q, or q, k and v, to their targets, rotating all but v."""
+    """Writes q, k and v, or the first of them, to their targets, rotating all but v.
+
+    Targets are parts of one packed tensor in backward, and where they are the sources.
+    """
     (_launch if runs_triton(sources[0]) else _twin)(sources, targets, cos, sin, backward)
 
 
@@ -161,10 +166,17 @@ def rotary_backward(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def split_rotary(
-    qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
+    qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, overwrite: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Cuts a packed projection into q, k and v of `[batch, seq, heads, dim]`, and rotates q and k."""
+    """Cuts a packed projection into q, k and v of `[batch, seq, heads, dim]`, and rotates q and k.
+
+    With `overwrite` they are views of a contiguous `qkv`, and v does not move.
+    """
     parts = _unpack(qkv, heads, kv_heads, cos.shape[-1])
+    if overwrite:
+        rotated = parts[:2]
+        _rotate(rotated, rotated, cos, sin, backward=False)
+        return parts[0], parts[1], parts[2]
     q, k, v = (qkv.new_empty(part.shape) for part in parts)
     _rotate(parts, (q, k, v), cos, sin, backward=False)
     return q, k, v

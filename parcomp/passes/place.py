@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from parcomp.ir.graph import ancestors, aten, is_check, is_item, is_view, packet
-from parcomp.ir.operators import is_random, ops
+from parcomp.ir.graph import ancestors, arguments, aten, is_check, is_item, is_view, packet
+from parcomp.ir.operators import GIVES_OUTPUT, is_random, ops
 from parcomp.ir.program import Placement, Program, Segment
 
 
@@ -74,11 +74,16 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
     def is_given(node: Node) -> bool:
         return node.op == "placeholder" or placements.get(node) is Placement.KEEP
 
-    needed = ancestors(segment.gradients, stop=is_given)
+    computed = {x for x in ancestors(segment.gradients, stop=is_given) if not is_given(x)}
+    makers = {x: maker for x in computed if (maker := _maker(segment, x, computed))}
+    needed = ancestors(segment.gradients, stop=lambda x: is_given(x) or x in makers) - set(makers)
     done: dict[Node, None] = {}
 
     def run(node: Node) -> None:
-        missing = ancestors([node], stop=lambda x: is_given(x) or x in done)
+        for x in node.all_input_nodes:
+            if x in makers:
+                run(makers[x])
+        missing = ancestors([node], stop=lambda x: is_given(x) or x in done or x in makers) - set(makers)
         missing |= {user for x in missing if not is_given(x) for user in x.users if is_item(user)} & needed
         done.update(dict.fromkeys(sorted(x for x in missing if not is_given(x) and x not in done)))
 
@@ -89,4 +94,33 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
     saved = [x for x in saved if "span" not in x.meta and x not in segment.cotangents]
     kept = ancestors([*segment.outputs, *saved, *filter(is_check, placements)])
     forward = tuple(node for node in placements if node in kept)
-    return replace(segment, placements=placements, forward=forward, backward=tuple(done), saved=tuple(saved))
+    return replace(
+        segment,
+        placements=placements,
+        forward=forward,
+        backward=tuple(done),
+        saved=tuple(saved),
+        byproducts={maker: x for x, maker in makers.items()},
+    )
+
+
+def _maker(segment: Segment, value: Node, computed: set[Node]) -> Node | None:
+    """The derivative of a value's operator, if it can recompute the value while it reads the same inputs.
+
+    It then runs before the value's readers. So those must be weight gradients, on which nothing depends.
+    """
+    call = value.all_input_nodes[0] if is_item(value) and value.args[1] == 0 else value
+    readers = [user for user in value.users if user in computed]
+    if packet(call) not in GIVES_OUTPUT or value in segment.gradients or any(map(is_item, readers)):
+        return None
+    if not all(x in segment.weight_grads.values() and computed.isdisjoint(x.users) for x in readers):
+        return None
+    own = arguments(call)
+    for node in call.all_input_nodes[0].users:
+        if node in computed and packet(node) is GIVES_OUTPUT[packet(call)]:
+            # Only the statistics tell apart two norms that differ in nothing but eps.
+            given = arguments(node)
+            same_rows = "rstd" not in given or given["rstd"].args[0] is call
+            if same_rows and all(given[name] == own[name] for name in given.keys() & own.keys()):
+                return node
+    return None

@@ -22,12 +22,16 @@ def call_every_operator(batch, length):
     for width in (128, 16384):
         x, weight = new(batch, length, width), new(width)
         kernels.rms_norm_backward(x, x, weight, kernels.rms_norm(x, weight, 1e-5)[1], 0.0, True, x)
+        rstd = kernels.rms_norm(x, weight, 1e-5, add_to_input=x)[1]
+        kernels.rms_norm_backward_and_output(x, x, weight, rstd, 0.0, True, x)
         kernels.layer_norm_backward(x, x, weight, *kernels.layer_norm(x, weight, weight, 1e-5)[1:], True)
     for activation in ACTIVATIONS:
         gate_up = new(batch, length, 2 * 11008)
         kernels.gated_backward(kernels.gated(gate_up, activation), gate_up, activation)
+    kernels.gated_backward_and_output(kernels.gated(gate_up, "silu"), gate_up, "silu")
     table = new(1, length, 64)
     q, k, v = kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8)
+    kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8, overwrite=True)
     kernels.split_rotary_backward(q, k, v, table, table)
     kernels.rotary_backward(kernels.rotary(q, table, table), table, table)
     x, labels = new(batch, length, 8), torch.zeros(batch, length, dtype=torch.int64)

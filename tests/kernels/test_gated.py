@@ -39,3 +39,17 @@ def test_unknown_activation_is_refused(make):
         kernels.gated(make(2, 8), "relu")
     with pytest.raises(ParcompError, match="relu"):
         kernels.gated_backward(make(2, 4), make(2, 8), "relu")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("shape", [(2, 19, 48), (3, 2501), (2, 0, 48)])
+def test_backward_also_gives_the_output_and_may_write_over_its_inputs(make, shape, overwrite):
+    gate_up, grad = make(*shape[:-1], 2 * shape[-1], scale=2.0), make(*shape)
+    y, (expected,) = with_gradients(lambda x: plain_gated(x, "silu"), (gate_up,), [grad])
+    if overwrite:
+        assert_rounds(kernels.gated_backward(grad, gate_up.clone(), "silu", True), expected, make.dtype)
+        gate_up, grad = gate_up.clone(), grad.clone()
+    got, got_y = kernels.gated_backward_and_output(grad, gate_up, "silu", overwrite)
+    assert_rounds(got, expected, make.dtype)
+    assert_rounds(got_y, y, make.dtype)
+    assert (got is gate_up, got_y is grad) == (overwrite, overwrite)

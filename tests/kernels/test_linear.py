@@ -28,6 +28,9 @@ def test_residual_is_added(make, layout, has_bias):
     bias = make(10) if has_bias else None
     expected = x.float() @ weight.float().T + residual + (bias if has_bias else 0)
     assert_near(kernels.linear(x, weight, bias, residual), expected, make.dtype, make.dtype)
+    place = residual.clone(memory_format=torch.contiguous_format)
+    assert kernels.linear(x, weight, bias, place, overwrite=True) is place
+    assert_near(place, expected, make.dtype, make.dtype)
 
 
 @pytest.mark.parametrize("rows", [0, 300])

@@ -81,3 +81,27 @@ def test_layer_norm_keeps_a_small_variance_under_a_large_mean(make, width):
     x = make(3, width, dtype=torch.float32, shift=3000.0)
     rstd = kernels.layer_norm(x, make(width), None, 0.0)[2]
     torch.testing.assert_close(rstd.double(), x.double().var(-1, correction=0).rsqrt(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("shape", "layout"), CASES)
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms_add_to_their_input_first(make, shape, layout, centred):
+    x, addend, weight = make(*shape), make(*shape, layout=layout), make(shape[-1])
+    total = x.clone()
+    if centred:
+        y = kernels.layer_norm(total, weight, None, 1e-5, add_to_input=addend)[0]
+    else:
+        y = kernels.rms_norm(total, weight, 1e-5, add_to_input=addend)[0]
+    assert_rounds(total, x.float() + addend, make.dtype)
+    formula = plain_layer_norm if centred else plain_rms_norm
+    assert_rounds(y, formula(total.float(), weight.float()), make.dtype)
+
+
+@pytest.mark.parametrize(("shape", "layout"), CASES)
+def test_rms_norm_backward_also_gives_the_output(make, shape, layout):
+    x, grad, weight = make(*shape, layout=layout), make(*shape), make(shape[-1])
+    y, (dx, dw) = with_gradients(lambda x, w: plain_rms_norm(x, w, 0.01, 1.0), (x, weight), [grad])
+    rstd = kernels.rms_norm(x, weight, 0.01, offset=1.0)[1]
+    got = kernels.rms_norm_backward_and_output(grad, x, weight, rstd, 1.0, True)
+    for actual, expected in zip(got, (dx, dw, y), strict=True):
+        assert_rounds(actual, expected, make.dtype)

@@ -44,3 +44,14 @@ def test_split_parts_own_their_memory_even_where_a_view_would_be_contiguous(make
     parts = kernels.split_rotary(qkv, table, table, 6, 2)
     assert [part.untyped_storage().nbytes() for part in parts] == [part.nbytes for part in parts]
     assert kernels.split_rotary_backward(*parts, table, table).shape == qkv.shape
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(20, 20, 64), (32, 8, 128), (3, 1, 6)])
+def test_split_rotary_rotates_in_place(make, heads, kv_heads, dim):
+    qkv, cos, sin = make(2, 3, (heads + 2 * kv_heads) * dim), make(1, 3, dim), make(2, 3, dim)
+    packed = qkv.clone()
+    parts = kernels.split_rotary(packed, cos, sin, heads, kv_heads, overwrite=True)
+    expected = plain_split_rotary(qkv.float(), cos, sin, heads, kv_heads)
+    for actual, reference in zip(parts, expected, strict=True):
+        assert actual.untyped_storage() is packed.untyped_storage()
+        assert_rounds(actual.contiguous(), reference, make.dtype)

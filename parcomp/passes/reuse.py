@@ -1,0 +1,65 @@
+"""Spares passes over memory, now that the order of calls is known. The graph itself stays functional.
+
+A call is changed in both passes or in neither, so that a recomputed value has the bits that forward's had.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import zip_longest
+
+from torch.fx import Node
+
+from parcomp.ir.graph import arguments, is_item, leaves, packet, schema
+from parcomp.ir.operators import ADD_TO_INPUT, OVERWRITABLE, ops
+from parcomp.ir.program import Program, Segment
+
+# Their results are contiguous, and share memory with nothing.
+_FRESH = (ops.linear, ops.linear_input_grad)
+
+
+def reuse_memory(program: Program) -> Program:
+    changed = {segment: _reuse(segment) for segment in dict.fromkeys(step.segment for step in program.steps)}
+    return replace(program, steps=tuple(replace(s, segment=changed[s.segment]) for s in program.steps))
+
+
+def _reuse(segment: Segment) -> Segment:
+    passes = [[x for x in nodes if not is_item(x)] for nodes in (segment.forward, segment.backward)]
+    returned = {*segment.outputs, *segment.gradients}
+    overwriting: dict[Node, bool] = {}
+    followers: dict[Node, set[Node | None]] = defaultdict(set)
+    for calls, lasting in zip(passes, (returned | {*segment.saved}, returned), strict=True):
+        last_reader = {x: node for node in calls for x in node.all_input_nodes if x not in lasting}
+        for node, following in zip_longest(calls, calls[1:]):
+            overwriting[node] = overwriting.get(node, True) and _may_overwrite(node, last_reader)
+            followers[node].add(following)
+
+    deferred = {}
+    for node, (following, *others) in followers.items():
+        if following and not others and not overwriting[node] and _may_add_residual(following, node):
+            deferred[node] = following
+    return replace(
+        segment, overwriting=frozenset(x for x, may in overwriting.items() if may), deferred=deferred
+    )
+
+
+def _may_overwrite(node: Node, last_reader: dict[Node, Node]) -> bool:
+    victims = [arguments(node)[name] for name in OVERWRITABLE.get(packet(node), ())]
+    return bool(victims) and all(
+        packet(x) in _FRESH
+        and last_reader.get(x) is node
+        and leaves(node.args).count(x) == 1
+        and not any(map(_may_alias, x.users))
+        for x in victims
+    )
+
+
+def _may_alias(reader: Node) -> bool:
+    """Only parcomp's kernels promise that a result is never an argument or a view of one."""
+    is_kernel = schema(reader) is not None and schema(reader).name.startswith("parcomp::")
+    return not is_kernel or packet(reader) is ops.opaque_backward
+
+
+def _may_add_residual(norm: Node, linear: Node) -> bool:
+    """A GEMM must copy a residual that it cannot overwrite. The norm after it adds one for less."""
+    has_residual = packet(linear) is ops.linear and arguments(linear)["residual"] is not None
+    return has_residual and packet(norm) in ADD_TO_INPUT and norm.args[0] is linear
