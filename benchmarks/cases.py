@@ -109,7 +109,7 @@ CASES = {
         Case("1b", LLAMA_3_2_1B, 4, 4096, 1, 20, ONE_RANK),
         Case("135m", SMOLLM2_135M, 8, 2048, 1, 20, ONE_RANK),
         Case("7b", LLAMA_2_7B, 4, 4096, 8, 5, BUDGET_7B, budget_gib=38),
-        Case("7b-full", LLAMA_2_7B, 4, 4096, 8, 5, ALL_RECOMPUTED, budget_gib=38),
+        Case("7b-full", LLAMA_2_7B, 4, 4096, 8, 10, ALL_RECOMPUTED, budget_gib=38),
         Case("7b-short", LLAMA_2_7B, 1, 2048, 64, 20, (parcomp("none"), compiled("none"))),
         Case("70b", LLAMA_2_70B, 2, 4096, 256, 3, BUDGET_70B, budget_gib=38),
         # These two check the benchmark itself, on any machine. Their times mean nothing.

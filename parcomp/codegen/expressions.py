@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from parcomp import kernels
-from parcomp.ir.graph import arguments, aten, refusal, schema, val
+from parcomp.ir.graph import aten, refusal, schema, val
 from parcomp.ir.launch import Launch
 from parcomp.ir.sizes import Size, Symbols, size
 
@@ -50,9 +50,9 @@ class Printer:
         node = launch.node
         if schema(node) is None:
             raise refusal(node, f"{node.target} is not an operator that generated code can call.")
+        if launch.kernel is not None:
+            return self._kernel(launch.kernel, launch, destinations)
         namespace, name = schema(node).name.split("::")
-        if namespace == "parcomp":
-            return self._kernel(launch, f"{name}_and_output" if launch.byproduct else name, destinations)
         kwargs = {k: v for k, v in node.kwargs.items() if k not in _SILENT or v not in _SILENT[k]}
         args = [self.literal(arg, node) for arg in node.args]
         keywords = [f"{key}={self.literal(value, node)}" for key, value in kwargs.items()]
@@ -69,12 +69,12 @@ class Printer:
         path = f"{namespace}.{name}.{schema(node).overload_name or 'default'}"
         return f"{'' if namespace == 'aten' else 'torch.ops.'}{path}({', '.join([*args, *keywords])})"
 
-    def _kernel(self, launch: Launch, name: str, destinations: Mapping[str, str]) -> str:
+    def _kernel(self, name: str, launch: Launch, destinations: Mapping[str, str]) -> str:
         """Leading tensors by position, the rest by name unless the kernel's default says the same."""
         declared = inspect.signature(getattr(kernels, name)).parameters
         printed: list[str] = []
         node, by_position = launch.node, True
-        for key, value in (arguments(node) | launch.changes).items():
+        for key, value in launch.arguments.items():
             optional = declared[key].default is not inspect.Parameter.empty
             by_position = by_position and isinstance(value, Node) and not optional
             if by_position:

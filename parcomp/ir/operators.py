@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from parcomp.ir.graph import arguments, packet
+from parcomp.ir.graph import arguments, packet, schema
 
 ops: Any = torch.ops.parcomp
 _library = torch.library.Library("parcomp", "DEF")
@@ -210,6 +210,10 @@ OVERWRITABLE = {
 ADD_TO_INPUT = (ops.rms_norm, ops.layer_norm)
 # Derivatives with a kernel `<name>_and_output`, whose last result is the forward operator's first.
 GIVES_OUTPUT = {ops.gated: ops.gated_backward, ops.rms_norm: ops.rms_norm_backward}
+
+
+def is_kernel(node: Node) -> bool:
+    return schema(node) is not None and bool(schema(node).name.startswith("parcomp::"))
 
 
 def is_random(node: Node) -> bool:

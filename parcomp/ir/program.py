@@ -97,9 +97,10 @@ class Segment:
     backward: tuple[Node, ...] = ()
     saved: tuple[Node, ...] = ()
     byproducts: Mapping[Node, Node] = field(default_factory=dict)  # a derivative, and a value it recomputes
-    # Set by reuse: calls that destroy an argument, and each linear whose residual the next call adds.
-    overwriting: frozenset[Node] = frozenset()
-    deferred: Mapping[Node, Node] = field(default_factory=dict)
+    # Set by reuse.
+    overwriting: frozenset[Node] = frozenset()  # calls that destroy an argument
+    deferred: frozenset[Node] = frozenset()  # linears whose residual the norm after them adds
+    absorbed: frozenset[Node] = frozenset()  # linears that forward runs inside the gate after them
     zeroed: frozenset[Node] = frozenset()  # in backward, values that come only from absent gradients
 
     @property

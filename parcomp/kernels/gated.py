@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, tuple[Any, Any, dict[str, str]]] = {
 
 
 @jit
-def _opening(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+def opening(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """Every activation here is `x * s(x)`. This gives `s` and its derivative."""
     if ACTIVATION == "silu":
         s = tl.sigmoid(x)
@@ -64,7 +64,7 @@ def gated_kernel(
     row, column, inside = _tile(rows, WIDTH, BLOCK, ROWS)
     g = load_fp32(gate + row * gate_stride + column, inside)
     u = load_fp32(up + row * up_stride + column, inside)
-    s, _ = _opening(g, ACTIVATION)
+    s, _ = opening(g, ACTIVATION)
     tl.store(y + row * y_stride + column, g * s * u, inside)
 
 
@@ -92,7 +92,7 @@ def gated_backward_kernel(
     g = load_fp32(gate + row * gate_stride + column, inside)
     u = load_fp32(up + row * up_stride + column, inside)
     dy = load_fp32(grad + row * grad_stride + column, inside)
-    s, slope = _opening(g, ACTIVATION)
+    s, slope = opening(g, ACTIVATION)
     tl.store(dgate + row * dgate_stride + column, dy * u * (s + g * slope), inside)
     tl.store(dup + row * dup_stride + column, dy * g * s, inside)
     if y is not None:

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from parcomp import kernels
-from tests.kernels.oracle import ACTIVATIONS, force_triton
+from tests.kernels.oracle import ACTIVATIONS, force_triton, kernel_module
 
 
 def call_every_operator(batch, length):
@@ -29,6 +29,9 @@ def call_every_operator(batch, length):
         gate_up = new(batch, length, 2 * 11008)
         kernels.gated_backward(kernels.gated(gate_up, activation), gate_up, activation)
     kernels.gated_backward_and_output(kernels.gated(gate_up, "silu"), gate_up, "silu")
+    if triton.runtime.driver.active.get_current_target().arch == 90:
+        for activation in ACTIVATIONS:
+            kernel_module("linear_gated").launch(new(batch, length, 512), new(2000, 512), activation, 132)
     table = new(1, length, 64)
     q, k, v = kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8)
     kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8, overwrite=True)
@@ -77,6 +80,8 @@ def main():
             "name": kernel.name,
             "arch": kernel.metadata.target.arch,
             "cubin_bytes": len(kernel.asm["cubin"]),
+            "shared_bytes": kernel.metadata.shared,
+            "bulk_loads": kernel.asm["ptx"].count("cp.async.bulk"),
             "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])),
             "scalar_loads": len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])),
             "recompiled": kernel not in first,

@@ -29,7 +29,9 @@ def built():
 
 
 def test_kernels_pass_their_twins_tests_in_the_interpreter():
-    files = [HERE / f"test_{name}.py" for name in ("norms", "rotary", "gated", "cross_entropy")]
+    files = [
+        HERE / f"test_{name}.py" for name in ("norms", "rotary", "gated", "linear_gated", "cross_entropy")
+    ]
     run_python("-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
 
 
@@ -37,11 +39,13 @@ def test_kernels_pass_their_twins_tests_in_the_interpreter():
 def test_every_kernel_compiles(built, arch):
     modules = map(kernel_module, ("norm_forward", "norm_backward", "rotary", "gated", "cross_entropy"))
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    defined |= {"linear_gated_kernel"} if arch == 90 else set()
     assert {kernel["name"] for kernel in built if kernel["arch"] == arch and kernel["cubin_bytes"]} == defined
 
 
 def test_kernels_load_16_bytes_at_a_time(built):
     # A few scalar loads fetch a token's angles or a narrow weight. A tile's would number at least 8.
+    built = [kernel for kernel in built if not kernel["bulk_loads"]]
     assert [kernel for kernel in built if not kernel["wide_loads"] or kernel["scalar_loads"] >= 8] == []
 
 
@@ -55,3 +59,8 @@ def test_twins_run_without_triton():
         "import sys; sys.modules['triton'] = None; import torch; from parcomp import kernels;"
         "assert kernels.gated(torch.ones(2, 8), 'silu').shape == (2, 4)",
     )
+
+
+def test_the_gated_gemm_fits_hoppers_shared_memory(built):
+    sizes = [kernel["shared_bytes"] for kernel in built if kernel["name"] == "linear_gated_kernel"]
+    assert sizes and max(sizes) <= 227 * 1024

@@ -1,0 +1,92 @@
+"""A GEMM that applies the gated activation to each tile, so that gate and multiplicand never reach memory.
+
+It serves a forward that keeps neither for backward. Its GEMM is a few percent slower than cuBLAS's, and it
+spares writing both halves and reading them back. It needs Hopper's tensor memory accelerator for that.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from parcomp.kernels.backend import jit, runs_triton, tl
+from parcomp.kernels.gated import ACTIVATIONS, gated, opening
+from parcomp.kernels.linear import linear
+from parcomp.kernels.rows import as_matrix, ceil_div
+
+# A tile is SIDE rows by SIDE columns of each half. Tiles go down a band of rows first, so that the programs
+# running at one time share their operands in the cache.
+SIDE, STEP, BAND = 128, 64, 16
+LAUNCH = {"num_warps": 8, "num_stages": 4}
+# With fewer tiles cuBLAS's smaller ones fill the GPU better. The GEMM's cost grows with its depth, and the
+# saving does not.
+FEWEST_WAVES, DEEPEST = 4, 8192
+
+
+@jit(do_not_specialize=["rows"])
+def linear_gated_kernel(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    y: tl.tensor_descriptor,
+    rows: int,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    SIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    """Descriptors read zeros and write nothing past an edge, and do their own addressing in 64 bits."""
+    across, down = (WIDTH + SIDE - 1) // SIDE, tl.cdiv(rows, SIDE)
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+        height = tl.minimum(down - top, BAND)
+        row, column = (top + place % height) * SIDE, place // height * SIDE
+        total = tl.zeros((SIDE, 2 * SIDE), tl.float32)
+        for step in range((DEPTH + STEP - 1) // STEP):
+            left = x.load([row, step * STEP])
+            total = tl.dot(left, weight.load([0, column, step * STEP]).reshape(2 * SIDE, STEP).T, total)
+        gate, up = tl.split(total.reshape(SIDE, 2, SIDE).permute(0, 2, 1))
+        s, _ = opening(gate, ACTIVATION)
+        y.store([row, column], (gate * s * up).to(y.dtype))
+
+
+def launch(x: Tensor, weight: Tensor, activation: str, programs: int) -> Tensor:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    width, depth = len(weight) // 2, x.shape[-1]
+    y = x.new_empty((*x.shape[:-1], width))
+    descriptors = (
+        TensorDescriptor.from_tensor(as_matrix(x), [SIDE, STEP]),
+        TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, SIDE, STEP]),
+        TensorDescriptor.from_tensor(as_matrix(y), [SIDE, SIDE]),
+    )
+    sizes = x.numel() // depth, activation, width, depth, programs, SIDE, STEP, BAND
+    linear_gated_kernel[(programs,)](*descriptors, *sizes, **LAUNCH)
+    return y
+
+
+@functools.cache
+def _hopper_processors(device: torch.device) -> int:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count if properties.major == 9 else 0
+
+
+def _suits(x: Tensor, weight: Tensor, processors: int) -> bool:
+    width, depth = len(weight) // 2, x.shape[-1]
+    if x.dtype != torch.bfloat16 or not 0 < depth <= DEEPEST or depth % 8 or width % 8:
+        return False
+    rows = x.numel() // depth
+    is_large = rows < 2**30 and ceil_div(rows, SIDE) * ceil_div(width, SIDE) >= FEWEST_WAVES * processors
+    return is_large and all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight))
+
+
+def linear_gated(x: Tensor, weight: Tensor, activation: str) -> Tensor:
+    """`gated(linear(x, weight), activation)`, in one kernel where that is faster."""
+    processors = _hopper_processors(x.device) if runs_triton(x) else 0
+    if processors and activation in ACTIVATIONS and _suits(x, weight, processors):
+        return launch(x, weight, activation, processors)
+    return gated(linear(x, weight), activation)
