@@ -29,6 +29,7 @@ from parcomp.passes.joint import trace_joint
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.simplify import drop_identity
 
+_NORM_BACKWARDS = (ops.rms_norm_backward, ops.layer_norm_backward)
 _WANT_CONTIGUOUS = (
     *(aten.native_group_norm, aten.native_group_norm_backward, aten.view_as_complex),
     *(aten._weight_norm_interface, aten._weight_norm_interface_backward),
@@ -63,7 +64,7 @@ def differentiate(program: Program) -> Program:
         ]
         targets += [([value], grad) for value, grad in zip(step.inputs, joint.input_grads, strict=True)]
         for keys, grad in targets:
-            behind = ancestors([grad]) if grad is not None else set()
+            behind = _sources(grad) if grad is not None else set()
             outputs = [
                 v for v, cotangent in zip(step.outputs, joint.cotangents, strict=True) if cotangent in behind
             ]
@@ -79,6 +80,18 @@ def differentiate(program: Program) -> Program:
         frozenset(key for key, found in ends.items() if i in found) for i in range(len(program.outputs))
     ]
     return replace(program, steps=tuple(reversed(steps)), reached=tuple(reached))
+
+
+def _sources(grad: Node) -> set[Node]:
+    """What a gradient depends on. A norm's backward adds its residual to the first of its results alone."""
+
+    def is_of_norm_weight(node: Node) -> bool:
+        return is_item(node) and bool(node.args[1]) and packet(node.args[0]) in _NORM_BACKWARDS
+
+    found = ancestors([grad], stop=is_of_norm_weight)
+    return found.union(
+        *(_sources(x.all_input_nodes[0].all_input_nodes[0]) for x in found if is_of_norm_weight(x))
+    )
 
 
 def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segment:
@@ -162,7 +175,7 @@ def _fold_residual_gradient(graph: Graph, node: Node) -> Node | None:
         return None
     for dx, other in (node.all_input_nodes[::-1], node.all_input_nodes):
         norm = dx.all_input_nodes[0] if is_item(dx) and dx.args[1] == 0 and len(dx.users) == 1 else None
-        if norm is None or packet(norm) not in (ops.rms_norm_backward, ops.layer_norm_backward):
+        if norm is None or packet(norm) not in _NORM_BACKWARDS:
             continue
         alike = same(val(dx).shape, val(other).shape) and val(dx).dtype == val(other).dtype
         if alike and norm.args[-1] is None and other < norm:

@@ -75,7 +75,8 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
         return node.op == "placeholder" or placements.get(node) is Placement.KEEP
 
     computed = {x for x in ancestors(segment.gradients, stop=is_given) if not is_given(x)}
-    makers = {x: maker for x in computed if (maker := _maker(segment, x, computed))}
+    byproducts = {maker: x for x in sorted(computed) if (maker := _maker(segment, x, computed))}
+    makers = {x: maker for maker, x in byproducts.items()}
     needed = ancestors(segment.gradients, stop=lambda x: is_given(x) or x in makers) - set(makers)
     done: dict[Node, None] = {}
 
@@ -100,7 +101,7 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
         forward=forward,
         backward=tuple(done),
         saved=tuple(saved),
-        byproducts={maker: x for x, maker in makers.items()},
+        byproducts=byproducts,
     )
 
 

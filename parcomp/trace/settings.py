@@ -135,7 +135,7 @@ class State:
 
         def facts() -> object:
             flags, types = [p.requires_grad for p in parameters], [(b.shape, b.dtype) for b in buffers]
-            return flags, types, list(map(_summary, reader.summarised))
+            return flags, types, list(map(type, reader.objects)), list(map(_summary, reader.summarised))
 
         tables = [x for m in modules for x in (m._modules, m._parameters, m._buffers, *_hooks(m))]
         return Snapshot([*modules, *reader.objects], [*tables, *reader.containers], facts), found

@@ -86,6 +86,11 @@ def gates_that_need_each_others_output(m, x):
     return m.a(gate(m.wide(x))) * m.b(gate(m.wide(x.sin())))
 
 
+def one_gate_twice(m, x):
+    packed = m.wide(x)
+    return m.a(gate(packed)) + m.b(gate(packed))
+
+
 def norms_apart_in_eps_alone(m, x):
     return m.a(norm(m, x, 1.0)), m.b(norm(m, x, 1e-3))
 
@@ -93,7 +98,7 @@ def norms_apart_in_eps_alone(m, x):
 HAZARDS = [
     *(residual_read_later, residual_with_a_live_view, residual_returned, residual_is_the_gemms_input),
     *(residual_is_the_callers, residual_kept_for_backward, gate_returned, gate_read_later_in_backward),
-    *(gates_that_need_each_others_output, norms_apart_in_eps_alone),
+    *(gates_that_need_each_others_output, one_gate_twice, norms_apart_in_eps_alone),
 ]
 
 
@@ -126,3 +131,14 @@ def test_no_value_is_overwritten_while_it_is_needed(function, recompute):
         seen.append({"x": x, "x.grad": x.grad, **dict(enumerate(outputs))})
     compare("values", *seen)
     compare_gradients(gradients(model), gradients(unmodified))
+
+
+def test_a_gradient_that_bypasses_an_unused_norm_gives_its_weight_none():
+    def two_outputs(m, x):
+        h = m.a(x)
+        return norm(m, h), h.sin()
+
+    for function in (two_outputs, lambda m, x: ((h := m.a(x)).sin(), norm(m, h))[::-1]):
+        model = parcomp.compile(Applies(function), parcomp.Plan(precision="fp32"))
+        model(torch.ones(3, 5, 8))[1].sum().backward()
+        assert model.scale.grad is None and model.a.weight.grad is not None
