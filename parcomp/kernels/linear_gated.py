@@ -21,7 +21,7 @@ from parcomp.kernels.rows import as_matrix, ceil_div
 SIDE, STEP, BAND = 128, 64, 16
 LAUNCH = {"num_warps": 8, "num_stages": 4}
 # With fewer tiles cuBLAS's smaller ones fill the GPU better. The GEMM's cost grows with its depth, and the
-# saving does not.
+# saving does not. Both limits are estimates from one measured shape, Llama-2-7B's on an H100.
 FEWEST_WAVES, DEEPEST = 4, 8192
 
 
