@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from parcomp.errors import TraceError
-from parcomp.ir.sizes import Size, size
+from parcomp.ir.sizes import Size, same, size
 from parcomp.torch_private import (
     OpOverload,
     PythonReferenceAnalysis,
@@ -38,6 +38,11 @@ def val(node: Any) -> Any:
 def shape(node: Any) -> list[Any]:
     """A node's shape, fit to be an operator's argument."""
     return [size(n) for n in val(node).shape]
+
+
+def alike(one: Node, other: Node) -> bool:
+    """Whether two tensors have one dtype, and one shape for every call."""
+    return same(val(one).shape, val(other).shape) and val(one).dtype == val(other).dtype
 
 
 def packet(node: Any) -> Any:

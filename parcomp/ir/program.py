@@ -2,8 +2,8 @@
 
 import enum
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -155,6 +155,11 @@ class Program:
     updates: tuple[tuple[Value, Value], ...]  # an input, and what it holds after the call
     # Set by differentiation: for each output, the parameters (by name) and inputs that its gradient reaches.
     reached: tuple[frozenset[str | Value], ...] = ()
+
+    def map_segments(self, change: Callable[[Segment], Segment]) -> "Program":
+        """Changes each distinct segment once, so that steps which shared one still do."""
+        changed = {segment: change(segment) for segment in dict.fromkeys(s.segment for s in self.steps)}
+        return replace(self, steps=tuple(replace(s, segment=changed[s.segment]) for s in self.steps))
 
     def parameters_in(self, step: Step, weight: Node) -> list[str]:
         """The trained parameters that a weight of this step covers."""

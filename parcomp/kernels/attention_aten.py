@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from parcomp.kernels.attention_options import Options, Path, Triple
+from parcomp.kernels.rows import ceil_div
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ def fused_path(q: Tensor, k: Tensor, options: Options) -> Path | None:
 def _fits_32_bits(q: Tensor) -> bool:
     """Past 2**31 elements the operators read out of bounds. Their scratch copies are padded to tiles."""
     batch, length, heads, dim = q.shape
-    padded = batch * (length + 127) * heads * (-(-dim // 64) * 64)
+    padded = batch * (length + 127) * heads * ceil_div(dim, 64) * 64
     # A slice of a merged q/k/v spans up to three times its size.
     return 3 * padded < 2**31
 

@@ -23,6 +23,7 @@ from parcomp.kernels.attention_tiles import (
     store_rows,
 )
 from parcomp.kernels.backend import jit, tl
+from parcomp.kernels.rows import ceil_div, power_of_two
 
 MAX_DIM = 256
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -202,7 +203,7 @@ def _launch(
 ) -> None:
     """An option that is off goes in as None, which compiles its code away."""
     batch, length, heads, dim = q.shape
-    grid = (batch * owned_heads * -(-length // tiling.owned),)
+    grid = (batch * owned_heads * ceil_div(length, tiling.owned),)
     sizes = (length, heads, k.shape[2], *options.reach(length))
     dropout = (int(state[0]), options.dropout or None, options.boost)
     with torch.cuda.device_of(q):
@@ -234,7 +235,7 @@ def _tilings(q: Tensor) -> tuple[Tiling, ...]:
 
 def _width(dim: int) -> int:
     """A tile's sides are powers of two, and a product needs at least 16."""
-    return max(1 << (dim - 1).bit_length(), 16)
+    return max(power_of_two(dim), 16)
 
 
 TRITON = Path("triton", _forward, _backward)

@@ -124,10 +124,11 @@ def _backward_into(
     else:
         function, derivative, options = ACTIVATIONS[activation]
         opened = function(gate.float(), **options)
-        results = derivative(grad.float() * up, gate.float(), **options), opened * grad, opened * up
-        for target, result in zip((dgate, dup, y), results, strict=True):
-            if target is not None:
-                target.copy_(result)
+        dgate.copy_(derivative(grad.float() * up, gate.float(), **options))
+        by_up = opened * grad
+        if y is not None:
+            y.copy_(opened * up)
+        dup.copy_(by_up)
 
 
 def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from parcomp.ir.functional import functionalise
 from parcomp.ir.graph import (
+    alike,
     ancestors,
     aten,
     call,
@@ -177,8 +178,7 @@ def _fold_residual_gradient(graph: Graph, node: Node) -> Node | None:
         norm = dx.all_input_nodes[0] if is_item(dx) and dx.args[1] == 0 and len(dx.users) == 1 else None
         if norm is None or packet(norm) not in _NORM_BACKWARDS:
             continue
-        alike = same(val(dx).shape, val(other).shape) and val(dx).dtype == val(other).dtype
-        if alike and norm.args[-1] is None and other < norm:
+        if alike(dx, other) and norm.args[-1] is None and other < norm:
             norm.update_arg(len(norm.args) - 1, other)
             return dx
     return None

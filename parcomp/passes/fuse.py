@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, call, is_item, item, packet, results, shape, val
+from parcomp.ir.graph import alike, arguments, aten, call, is_item, item, packet, results, shape, val
 from parcomp.ir.operators import ops
-from parcomp.ir.program import Program
+from parcomp.ir.program import Program, Segment
 from parcomp.ir.sizes import Size, same
 from parcomp.passes.merge import merge_siblings
 from parcomp.passes.patterns import Either, Found, matches, rewrite
@@ -20,8 +20,8 @@ _KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
 def fuse_operators(program: Program, everything: bool) -> Program:
     """Without `everything`, attention alone is fused."""
-    fused = {}
-    for segment in dict.fromkeys(step.segment for step in program.steps):
+
+    def fuse(segment: Segment) -> Segment:
         graph = segment.graph
         rewrite(graph, attention)
         if everything:
@@ -30,8 +30,9 @@ def fuse_operators(program: Program, everything: bool) -> Program:
             merge_siblings(graph)
             for rule in (gated, split_rotary, residual):
                 rewrite(graph, rule)
-        fused[segment] = replace(segment, outputs=tuple(results(graph)))
-    return replace(program, steps=tuple(replace(step, segment=fused[step.segment]) for step in program.steps))
+        return replace(segment, outputs=tuple(results(graph)))
+
+    return program.map_segments(fuse)
 
 
 def _suits_kernel(*nodes: Any) -> bool:
@@ -156,11 +157,7 @@ def gated_pair(graph: Graph, node: Node) -> Node | None:
     activated = Either((aten.silu, "gate"), (aten.gelu, "gate", "approximate"))
     for found in matches((aten.mul, activated, "up"), node):
         gate, up = found["gate"], found["up"]
-        if (
-            _suits_kernel(gate, up)
-            and same(val(gate).shape, val(up).shape)
-            and val(gate).dtype == val(up).dtype
-        ):
+        if _suits_kernel(gate, up) and alike(gate, up):
             activation = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[found.get("approximate")]
             return call(graph, ops.gated_pair.default, gate, up, activation)
     return None
@@ -204,7 +201,7 @@ def residual(graph: Graph, node: Node) -> Node | None:
     if node.target is not aten.add.Tensor or arguments(node)["alpha"] != 1 or len(node.all_input_nodes) != 2:
         return None
     for linear, other in (node.all_input_nodes[::-1], node.all_input_nodes):
-        alike = same(val(linear).shape, val(other).shape) and val(linear).dtype == val(other).dtype
-        if packet(linear) is ops.linear and len(linear.users) == 1 and linear.args[3] is None and alike:
+        is_free = packet(linear) is ops.linear and len(linear.users) == 1 and linear.args[3] is None
+        if is_free and alike(linear, other):
             return call(graph, linear.target, *linear.args[:3], other, linear.args[4])
     return None

@@ -6,7 +6,6 @@ of which must have their defaults; a list of patterns; `Either`; or a constant.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,13 +22,6 @@ Rewrite = Callable[[Graph, Node], Node | None]
 class Either:
     def __init__(self, *options: Any) -> None:
         self.options = options
-
-
-@dataclass(frozen=True)
-class Exactly:
-    """A constant that would otherwise read as a name."""
-
-    value: str
 
 
 def matches(pattern: Any, value: Any, found: Found | None = None) -> Iterator[Found]:
@@ -51,7 +43,7 @@ def matches(pattern: Any, value: Any, found: Found | None = None) -> Iterator[Fo
     elif isinstance(pattern, float):
         if isinstance(value, int | float) and math.isclose(value, pattern, rel_tol=1e-7):
             yield found
-    elif value == (pattern.value if isinstance(pattern, Exactly) else pattern):
+    elif value == pattern:
         yield found
 
 

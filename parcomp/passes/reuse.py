@@ -1,6 +1,6 @@
 """Spares passes over memory, now that the order of calls is known. The graph itself stays functional.
 
-A call is changed in both passes or in neither, so that a recomputed value has the bits that forward's had.
+A value that backward computes others from is made by the same calls in both passes, so it has the same bits.
 """
 
 from collections import defaultdict
@@ -18,8 +18,7 @@ _FRESH = (ops.linear, ops.linear_input_grad)
 
 
 def reuse_memory(program: Program) -> Program:
-    changed = {segment: _reuse(segment) for segment in dict.fromkeys(step.segment for step in program.steps)}
-    return replace(program, steps=tuple(replace(s, segment=changed[s.segment]) for s in program.steps))
+    return program.map_segments(_reuse)
 
 
 def _reuse(segment: Segment) -> Segment:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.autograd.graph import increment_version
 
 from parcomp.errors import ParcompError
+from parcomp.runtime import collectives
 from parcomp.runtime.boxes import cut
 from parcomp.torch_private import OpOverload
 
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     Args = tuple[Any, ...]
     Kwargs = dict[str, Any]
     Rule = Callable[[Sharded, OpOverload, Args, Kwargs], Any]
-
-# torch 2.13 deprecates the older name.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def needs_whole(what: str) -> ParcompError:
@@ -172,7 +170,7 @@ def _norms_across(
 
     # The norm of the ranks' norms, for any order. A MAX all-reduce would be free to drop a NaN.
     everyone = mine.new_empty(group.size() * len(parts))
-    _all_gather(everyone, mine, group=group)
+    collectives.all_gather(everyone, mine, group)
     totals = torch.linalg.vector_norm(everyone.view(group.size(), len(parts)), order, dim=0)
     typed = {each: totals.to(dtype or each).unbind() for each in dtypes}
     return [typed[part.dtype][at] for at, part in enumerate(parts)]

@@ -50,12 +50,12 @@ class _Mask:
     compact: Tensor | None = field(default=None, compare=False)
 
 
-def install(copy: nn.Module) -> bool:
-    """Points the copy's attention at the capture. Returns whether there was any to point."""
+def install(copy: nn.Module) -> None:
+    """Points the copy's attention at the capture."""
     parts = [p for p in pretrained_parts(copy) if getattr(p, "_supports_attention_backend", False)]
     parts = [part for part in parts if part.config._attn_implementation in _REPLACED]
     if not parts:
-        return False
+        return
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for name in _REPLACED:
@@ -64,7 +64,6 @@ def install(copy: nn.Module) -> bool:
     for config in (part.config for part in parts):
         if not config._attn_implementation.startswith(_PREFIX):
             config._attn_implementation_internal = _PREFIX + config._attn_implementation
-    return True
 
 
 def finish(graph: Graph) -> None:

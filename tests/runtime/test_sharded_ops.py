@@ -11,7 +11,7 @@ from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.testing import assert_close
 
-from parcomp.runtime import sharded_ops
+from parcomp.runtime import collectives
 from parcomp.runtime.boxes import cut
 from parcomp.runtime.sharded import ShardedTensor, full
 from tests.runtime.sharding import shard_flat, shard_range
@@ -135,7 +135,7 @@ def check_nan_or_inf_on_any_rank_reaches_all():
 def check_list_of_mixed_dtypes_takes_one_collective():
     wholes, halves = draw(), [whole.bfloat16() for whole in draw()]
     shards = [*shard_flat(wholes, dist.group.WORLD), *shard_flat(halves, dist.group.WORLD), wholes[1]]
-    with mock.patch.object(sharded_ops, "_all_gather", wraps=sharded_ops._all_gather) as gather:
+    with mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather:
         norms = torch._foreach_norm(shards)
     assert gather.call_count == 1
     assert_close(list(norms), [whole.norm() for whole in [*wholes, *halves, wholes[1]]])
