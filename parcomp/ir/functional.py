@@ -21,6 +21,7 @@ from parcomp.ir.graph import (
     call,
     carries_grad,
     cast,
+    inherit,
     is_item,
     is_view,
     item,
@@ -99,7 +100,7 @@ class _Rewriter:
                 for new in reversed(self.graph.nodes):
                     if new is last:
                         break
-                    new.meta.update({k: old.meta[k] for k in ("module", "line") if k in old.meta})
+                    inherit(new, old)
         raise AssertionError("a graph ends with its output")
 
     def region(self, old: Node, args: list[Any], grad: bool) -> list[Any]:

@@ -25,6 +25,9 @@ from parcomp.torch_private import (
 
 aten: Any = torch.ops.aten
 
+# The meta that a node hands on to whatever replaces it.
+_INHERITED = ("module", "line", "pin", "own_seed")
+
 _READ_ONLY_TYPE = (
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.detach),
@@ -33,6 +36,10 @@ _READ_ONLY_TYPE = (
 
 def val(node: Any) -> Any:
     return node.meta["val"]
+
+
+def inherit(new: Node, old: Node) -> None:
+    new.meta.update({key: old.meta[key] for key in _INHERITED if key in old.meta})
 
 
 def shape(node: Any) -> list[Any]:

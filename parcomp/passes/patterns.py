@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, cast, packet, prune, schema, val
+from parcomp.ir.graph import arguments, aten, cast, inherit, packet, prune, schema, val
 from parcomp.ir.program import parameter_name
 from parcomp.ir.sizes import same
 
@@ -96,7 +96,7 @@ def rewrite(graph: Graph, rule: Rewrite) -> None:
             new = cast(graph, new, val(node).dtype)
         added = node.prev
         while added is not before:
-            added.meta.update({key: node.meta[key] for key in ("module", "line") if key in node.meta})
+            inherit(added, node)
             added = added.prev
         node.replace_all_uses_with(new)
     prune(graph)
