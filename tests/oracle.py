@@ -6,20 +6,13 @@ tensors to compare. A `Trial` runs the same step on a compiled model and on the 
 
 import contextlib
 import copy
-import statistics
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 
 import parcomp
-
-TOLERANCE = 1e-4
-
-# A key's bias, or a bias before a batch norm, has a true gradient of zero. What fp32 computes for it is the
-# rounding left when large terms cancel, and no two orders of summation agree on that. Where the oracle's
-# gradient is that small beside the whole model's, ours must be as small. The rest are held to TOLERANCE.
-ROUNDING = 16 * torch.finfo(torch.float32).eps
+from parcomp.verify import judge
 
 # Adam turns an error in a gradient near zero into one up to lr / eps times as large in the weight, so the
 # usual 1e-8 makes full steps out of that rounding. This eps bounds the factor, and keeps the update sensitive
@@ -40,51 +33,29 @@ def flatten(value, path="output"):
     return {path: value}
 
 
-def norm(tensor):
-    return tensor.detach().double().norm().item()
-
-
-def distance(got, want):
-    return norm(got.detach().cpu().double() - want.detach().cpu().double())
+norm = judge.norm
 
 
 def compare(kind, got, want, allowed=None):
     """Each of `got` is within `allowed[name]` of `want` in norm: by default, TOLERANCE of its size."""
     if list(got) != list(want):
         raise Mismatch(f"{kind}: the names are {list(got)}, not {list(want)}")
-    faults = []
-    for name, expected in want.items():
-        actual = got[name]
-        if actual is None or expected is None:
-            if actual is not expected:
-                faults.append(f"{name} is {'None' if actual is None else 'a tensor'}, unlike the oracle's")
-        elif (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-            faults.append(f"{name} is {actual.dtype} {actual.shape}, not {expected.dtype} {expected.shape}")
-        else:
-            limit = (allowed or {}).get(name, TOLERANCE * norm(expected))
-            if not (error := distance(actual, expected)) <= limit:  # NaN fails too
-                faults.append(f"{name} is off by {error:.2e} in {norm(expected):.2e}; allowed {limit:.2e}")
-    if faults:
+    gaps = [judge.measure(name, got[name], want[name], (allowed or {}).get(name)) for name in want]
+    if faults := [f"{gap.name} {gap.fault}" for gap in gaps if gap.fault]:
         raise Mismatch(f"{kind}: {len(faults)} of {len(want)} differ\n  " + "\n  ".join(faults))
+    return gaps
 
 
 def compare_gradients(got, want):
-    sizes = {name: norm(gradient) for name, gradient in want.items() if gradient is not None}
-    noise = ROUNDING * norm(torch.tensor(list(sizes.values())))
-    compare("gradients", got, want, {name: noise for name, size in sizes.items() if 0 < size < noise})
+    compare("gradients", got, want, judge.fp32_allowances(want))
 
 
 def compare_in_bf16(got, want, yardstick):
     """`got` is about as near the fp32 `want` as `yardstick`, the unmodified model with bf16 weights, is."""
-    errors = {name: distance(yardstick[name], g) for name, g in want.items() if g is not None}
-    # One small tensor's error is a noisy sample, so none is held to less than the model's typical error.
-    typical = statistics.median(error / norm(want[name]) for name, error in errors.items() if error)
-    allowed = {name: 2 * max(error, typical * norm(want[name])) for name, error in errors.items()}
-    compare("bf16 gradients", got, want, allowed)
-    ours = norm(torch.tensor([distance(got[name], want[name]) for name in errors]))
-    theirs = norm(torch.tensor(list(errors.values())))
-    if not theirs / 20 < ours < 1.5 * theirs:  # far less error would mean that it did not run in bf16
-        raise Mismatch(f"bf16 gradients are off by {ours:.2e} in all, the unmodified model's by {theirs:.2e}")
+    errors = judge.bf16_errors(want, yardstick)
+    gaps = compare("bf16 gradients", got, want, judge.bf16_allowances(want, errors))
+    if fault := judge.bf16_fault(gaps, errors):
+        raise Mismatch(fault)
 
 
 def whole(tensor):

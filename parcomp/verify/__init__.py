@@ -1,0 +1,1 @@
+"""Checks a compiled model's gradients against the unmodified model in one process."""
