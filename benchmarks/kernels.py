@@ -10,7 +10,8 @@ import torch
 from triton.testing import do_bench
 
 from parcomp import kernels
-from parcomp.kernels.cross_entropy import chunk_rows, cross_entropy_rows
+from parcomp.kernels.cross_entropy import chunk_rows
+from parcomp.kernels.cross_entropy_rows import cross_entropy_rows
 
 BATCH, LENGTH = 4, 4096
 # Hidden size, feed-forward size, heads, KV heads, vocabulary.

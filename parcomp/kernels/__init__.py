@@ -5,7 +5,7 @@ Every result is fresh and contiguous, and no input changes, unless the caller pa
 """
 
 from parcomp.kernels.attention import attention, attention_backward, attention_mask
-from parcomp.kernels.cross_entropy import linear_cross_entropy, scale_gradient
+from parcomp.kernels.cross_entropy import linear_cross_entropy
 from parcomp.kernels.gated import (
     gated,
     gated_backward,
@@ -19,6 +19,7 @@ from parcomp.kernels.linear_gated import linear_gated
 from parcomp.kernels.opaque import opaque_backward
 from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward, rms_norm_backward_and_output
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
+from parcomp.kernels.scale import scale_gradient
 
 __all__ = [
     "attention",

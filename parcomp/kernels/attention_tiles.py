@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from parcomp.kernels.backend import jit, tl
+from parcomp.kernels.softcap import tanh
 
 
 @jit
@@ -84,20 +85,10 @@ def scores_of(a: tl.tensor, b: tl.tensor, scale: float, softcap: float) -> tl.tu
         slope = 1.0
         scores *= scale * log2_e
     else:
-        squashed = _tanh(scores * (scale / softcap))
+        squashed = tanh(scores * (scale / softcap))
         slope = 1 - squashed * squashed
         scores = squashed * (softcap * log2_e)
     return scores, slope
-
-
-@jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    decay = tl.exp(-2 * tl.abs(x))
-    far = (1 - decay) / (1 + decay)
-    # Near zero that subtraction cancels, and the cap would multiply its error, so a series takes over.
-    square = x * x
-    near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    return tl.where(square < 0.04, near, tl.where(x < 0, -far, far))
 
 
 @jit

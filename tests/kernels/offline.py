@@ -40,6 +40,8 @@ def call_every_operator(batch, length):
     x, labels = new(batch, length, 8), torch.zeros(batch, length, dtype=torch.int64)
     for vocab in (50257, 128256):
         dw = kernels.linear_cross_entropy(x, new(vocab, 8), None, labels, -100, True, True)[3]
+    for part in (None, None), ([1, 50257, 16753], lambda tensor: tensor.expand(3, -1)):
+        kernels.linear_cross_entropy(x, new(16753, 8), None, labels, -100, True, True, 0.125, 30.0, *part)
     kernels.scale_gradient(dw, torch.tensor(0.5), torch.bfloat16)
 
 

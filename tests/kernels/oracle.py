@@ -17,7 +17,7 @@ def kernel_module(name):
 
 
 def force_triton(assign):
-    for name in ("rms_norm", "layer_norm", "rotary", "gated", "cross_entropy"):
+    for name in ("rms_norm", "layer_norm", "rotary", "gated", "cross_entropy_rows", "scale"):
         assign(kernel_module(name), "runs_triton", lambda tensor: True)
 
 
@@ -105,6 +105,7 @@ def plain_gated(gate_up, activation="silu"):
     return ACTIVATIONS[activation](gate) * up
 
 
-def plain_loss(labels, x, weight, bias=None, ignore_index=-100):
-    logits = F.linear(x, weight, bias).flatten(0, -2)
+def plain_loss(labels, x, weight, bias=None, ignore_index=-100, scale=1.0, softcap=0.0):
+    logits = scale * F.linear(x, weight, bias).flatten(0, -2)
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     return F.cross_entropy(logits, labels.flatten(), ignore_index=ignore_index, reduction="sum")

@@ -8,7 +8,8 @@ import torch
 
 from parcomp import kernels
 from parcomp.errors import ParcompError
-from parcomp.kernels.cross_entropy import chunk_rows, cross_entropy_rows
+from parcomp.kernels.cross_entropy import chunk_rows
+from parcomp.kernels.cross_entropy_rows import cross_entropy_rows
 from tests.kernels.oracle import LAYOUTS, assert_near, assert_rounds, plain_loss, with_gradients
 
 
@@ -75,6 +76,37 @@ def test_rows_survive_large_logits_banned_tokens_and_nan_padding(make, scale, sh
     assert not padded[:, vocab:].any()
     # Most probabilities are tiny, so compare them by their ratio too.
     torch.testing.assert_close(padded[:, :vocab].float(), grad, rtol=1e-2, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("scale", "softcap"), [(0.0625, 0.0), (-2, 0), (1.0, 30.0), (3.0, 2.0), (1.0, 1e4), (40.0, 1.0)]
+)
+def test_rows_are_scaled_and_capped_in_fp32(make, scale, softcap):
+    vocab, labels = 1500, torch.tensor([1499, -100, 0, 70], device=make.device)
+    padded, losses = make(4, 1536, scale=4.0).clone(), make.out(4, dtype=torch.float32)
+    padded[:, vocab:] = torch.nan
+
+    def formula(products):
+        logits = softcap * torch.tanh(scale * products.double() / softcap) if softcap else scale * products
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="none").float()
+
+    expected, (grad,) = with_gradients(formula, (padded[:, :vocab].clone(),), [torch.ones_like(losses)])
+    cross_entropy_rows(padded, vocab, labels, losses, -100, True, scale, softcap)
+    assert_rounds(losses, expected, torch.float32)
+    assert_rounds(padded[:, :vocab].contiguous(), grad, make.dtype)
+    assert not padded[:, vocab:].any()
+
+
+@pytest.mark.parametrize(("scale", "softcap"), [(0.25, 0.0), (1.0, 2.0), (2.0, 3.0)])
+def test_gradients_include_the_scale_and_the_cap(make, scale, softcap):
+    inputs, labels = (make(9, 16), make(99, 16, scale=0.2), make(99, scale=0.2)), make.labels(9, vocab=99)
+    expected, grads = with_gradients(
+        functools.partial(plain_loss, labels, scale=scale, softcap=softcap), inputs
+    )
+    loss, _, *actual = kernels.linear_cross_entropy(*inputs, labels, -100, True, True, scale, softcap)
+    assert_near(loss, expected, torch.float32, make.dtype)
+    for got, grad, dtype in zip(actual, grads, (make.dtype, torch.float32, torch.float32), strict=True):
+        assert_near(got, grad, dtype, make.dtype)
 
 
 @pytest.mark.parametrize("label", [-1, 50, 2**32])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from parcomp import kernels
-from parcomp.kernels.cross_entropy import cross_entropy_rows
+from parcomp.kernels.cross_entropy_rows import cross_entropy_rows
 from tests.kernels import oracle
 from tests.kernels.oracle import assert_near, assert_rounds, with_gradients
 
@@ -99,6 +99,20 @@ def test_cross_entropy_kernel_reaches_the_last_rows():
     formula = functools.partial(torch.nn.functional.cross_entropy, target=labels[LAST], reduction="none")
     expected, (grad,) = with_gradients(formula, (logits[LAST],), [torch.ones(8, device="cuda")])
     cross_entropy_rows(logits, 128256, labels, losses, -100, True)
+    assert_rounds(losses[LAST], expected, torch.float32)
+    torch.testing.assert_close(logits[LAST].float(), grad, rtol=2**-8 + 1e-5, atol=0)
+
+
+def test_part_of_a_vocabulary_reaches_the_last_rows():
+    logits, labels = randn(16800, 128256), torch.randint(128256, (16800,), device="cuda")
+    losses = torch.empty(16800, device="cuda")
+    # The other rank holds the same logits, which this gather stands for.
+    expected, (grad, _) = with_gradients(
+        lambda *parts: torch.nn.functional.cross_entropy(torch.cat(parts, 1), labels[LAST], reduction="none"),
+        (logits[LAST], logits[LAST]),
+        [torch.ones(8, device="cuda")],
+    )
+    cross_entropy_rows(logits, 128256, labels, losses, -100, True, gather=lambda t: t.expand(2, -1))
     assert_rounds(losses[LAST], expected, torch.float32)
     torch.testing.assert_close(logits[LAST].float(), grad, rtol=2**-8 + 1e-5, atol=0)
 

@@ -29,15 +29,15 @@ def built():
 
 
 def test_kernels_pass_their_twins_tests_in_the_interpreter():
-    files = [
-        HERE / f"test_{name}.py" for name in ("norms", "rotary", "gated", "linear_gated", "cross_entropy")
-    ]
+    names = "norms", "rotary", "gated", "linear_gated", "cross_entropy", "cross_entropy_parts"
+    files = [HERE / f"test_{name}.py" for name in names]
     run_python("-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
 
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_kernel_compiles(built, arch):
-    modules = map(kernel_module, ("norm_forward", "norm_backward", "rotary", "gated", "cross_entropy"))
+    names = "norm_forward", "norm_backward", "rotary", "gated", "cross_entropy_rows", "scale"
+    modules = map(kernel_module, names)
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     defined |= {"linear_gated_kernel"} if arch == 90 else set()
     assert {kernel["name"] for kernel in built if kernel["arch"] == arch and kernel["cubin_bytes"]} == defined
