@@ -155,6 +155,9 @@ class _Rewriter:
             raise refusal(old, "as_strided depends on how tensors lie in memory. Use unfold or indexing.")
         if op in (aten.batch_norm, aten.instance_norm) and arguments(old)["running_mean"] is not None:
             return self.normalise(old, env, args)
+        if isinstance(out := old.kwargs.get("out"), Node):
+            self.write(old, env[out], writes.into_out(self.graph, old, args, kwargs))
+            return env[out]
         if schema(old) is not None and schema(old).is_mutable:
             target = writes.out_of_place(old)
             if torch.Tag.inplace_view in old.target.tags:  # type: ignore[union-attr]

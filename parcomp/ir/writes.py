@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, call, cast, packet, refusal, schema, shape, val
+from parcomp.ir.graph import alike, arguments, aten, call, cast, packet, refusal, schema, shape, val
 
 _RENAMED = {"normal_": "normal_functional", "__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
@@ -20,6 +20,19 @@ def out_of_place(node: Node) -> Any:
             kinds = [str(a.type) for a in overload._schema.arguments]
             if not overload._schema.is_mutable and kinds == [str(a.type) for a in declared]:
                 return overload
+    raise refusal(node, f"{node.target} writes to its arguments. Use a form that returns its result.")
+
+
+def into_out(graph: Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+    """What an operator puts in its `out` argument."""
+    declared = [(a.name, str(a.type)) for a in schema(node).arguments if a.name != "out"]
+    for overload in (getattr(packet(node), name) for name in packet(node).overloads()):
+        own = overload._schema
+        if not own.is_mutable and [(a.name, str(a.type)) for a in own.arguments] == declared:
+            value = call(graph, overload, *args, **{k: x for k, x in kwargs.items() if k != "out"})
+            # Otherwise `out` would be resized, or would decide the dtype in which the operator computes.
+            if alike(value, kwargs["out"]):
+                return value
     raise refusal(node, f"{node.target} writes to its arguments. Use a form that returns its result.")
 
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from parcomp.ir.graph import arguments, aten, call, packet, shape, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
-from parcomp.ir.sizes import same
+from parcomp.ir.sizes import same, size
 from parcomp.passes.patterns import Either, matches, rewrite
 
 _SLICE_END = 2**63 - 1
@@ -17,7 +17,7 @@ _SLICE_END = 2**63 - 1
 
 def simplify(trace: Trace, fuse: bool) -> Trace:
     """With `fuse`, products with a weight matrix become parcomp's `linear`."""
-    for rule in (drop_identity, *((spell_linear, lift_reshapes, spell_gelu) if fuse else ())):
+    for rule in (spell_slice, drop_identity, *((spell_linear, lift_reshapes, spell_gelu) if fuse else ())):
         rewrite(trace.graph, rule)
     return trace
 
@@ -60,6 +60,26 @@ def _is_strided(node: Node) -> bool:
 
 def _swapped(node: Node) -> set[int]:
     return {dim % max(val(node).ndim, 1) for dim in node.args[1:] if isinstance(dim, int)}
+
+
+def spell_slice(graph: Graph, node: Node) -> Node | None:
+    """Indexing one dimension by a constant list of consecutive numbers, as in `x[..., [-2], :]`."""
+    if node.target is not aten.index.Tensor or graph.output_node() in node.users:
+        return None
+    x, indices = arguments(node).values()
+    if len(given := [(dim, index) for dim, index in enumerate(indices) if index is not None]) != 1:
+        return None
+    dim, index = given[0]
+    while packet(index) is aten.lift_fresh_copy:
+        index = index.args[0]
+    constant = getattr(index.meta.get("source"), "constant", None)
+    length = size(val(x).shape[dim])
+    if constant is None or constant.ndim != 1 or constant.dtype != torch.int64 or not isinstance(length, int):
+        return None
+    picked = [i + length if i < 0 else i for i in constant.tolist()]
+    if not picked or picked[0] < 0 or picked != list(range(length)[picked[0] : picked[-1] + 1]):
+        return None
+    return call(graph, aten.slice.Tensor, x, dim, picked[0], picked[-1] + 1)
 
 
 _LINEAR = (aten.linear, "x", "weight", "bias")

@@ -141,8 +141,11 @@ def _attend(
     own = module.config._attn_implementation.removeprefix(_PREFIX)
     if softcap and own == "sdpa":
         raise Unrecognised("transformers' 'sdpa' attention does not apply its soft cap; use 'eager'")
-    if not same(query.shape[2:], key.shape[2:]) or not same(key.shape, value.shape) or query.shape[3] > 256:
-        raise Unrecognised("queries, keys and values differ in length or width, or are wider than 256")
+    if not same(query.shape[2:], key.shape[2:]) or not same(key.shape[:3], value.shape[:3]):
+        raise Unrecognised("queries, keys and values differ in length or in their heads")
+    width = value.shape[3]
+    if not width <= query.shape[3] <= 256:
+        raise Unrecognised("its heads are wider than 256, or its values wider than its keys")
     if attention_mask is not None:
         mask = getattr(attention_mask, "description", None)
     elif own == "eager":
@@ -153,9 +156,11 @@ def _attend(
         raise Unrecognised("it is given a dense mask")
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    return ops.attention(q, k, v, mask.compact, mask.causal, mask.window, scale, softcap or 0.0, dropout)[
-        0
-    ], None
+    # The kernel has one width. Latent attention's narrower values get columns of zeros, which stay zero.
+    spare = query.shape[3] - width
+    v = nn.functional.pad(v, (0, spare)) if spare else v
+    out = ops.attention(q, k, v, mask.compact, mask.causal, mask.window, scale, softcap or 0.0, dropout)[0]
+    return out[..., :width].contiguous() if spare else out, None
 
 
 def _is_one_document(documents: Any) -> bool:

@@ -15,6 +15,7 @@ from parcomp.ir.sizes import SYMBOLIC, Dimension
 from parcomp.trace import huggingface, origin
 from parcomp.trace.attention import Unrecognised
 from parcomp.trace.effects import Effects
+from parcomp.trace.functions import following_functions
 from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
 from parcomp.trace.watch import Refused, Watch
 
@@ -52,7 +53,12 @@ def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedP
         args, kwargs = call.with_tensors(tensors)
         effects, watch = Effects(copy, (args, kwargs)), Watch(compute)
         # `forward`, since the model's own hooks still run around the compiled call.
-        with watch, huggingface.forgetting_guesses(copy):
+        with (
+            watch,
+            following_functions(compute),
+            huggingface.forgetting_guesses(copy),
+            huggingface.as_in_eager(copy),
+        ):
             output = model.forward(*args, **kwargs)
         results = _results(output, findings)
         watch.check(results)

@@ -3,6 +3,7 @@
 transformers is never imported from here first: a model can be one of its models only if it is loaded.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ BOOKKEEPING = frozenset(
         *("_tp_plan", "_pp_plan", "_ep_plan", "_fsdp_plan", "all_tied_weights_keys", "_no_split_modules"),
     )
 )
+_EXPORTING, _COMPILING = "is_torchdynamo_exporting", "is_torchdynamo_compiling"
 
 
 def is_config(value: Any) -> bool:
@@ -41,6 +43,44 @@ def example(model: Any, batch: int, length: int) -> dict[str, Any] | None:
     if model.can_generate():
         return {"input_ids": ids, "labels": ids}
     return None if model.config.is_encoder_decoder else {"input_ids": ids}
+
+
+def guessed_example(model: Any, batch: int, length: int) -> dict[str, Any] | None:
+    """A likely training call where `example` has none, or none with labels. The model may not accept it."""
+    parts = pretrained_parts(model)
+    if not parts or "labels" in (example(model, batch, length) or {}):
+        return None
+    config, ids = parts[0].config, torch.zeros(batch, length, dtype=torch.long)
+    main = getattr(model, "main_input_name", None)
+    if main == "input_ids":
+        inputs = {main: ids}
+    elif main == "pixel_values":
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        side = getattr(vision, "image_size", None) or 224
+        sides = (side, side) if isinstance(side, int) else side
+        inputs = {main: torch.zeros(batch, getattr(vision, "num_channels", 3), *sides)}
+    else:
+        return None
+    declared = inspect.signature(parts[0].forward).parameters
+    if config.is_encoder_decoder and "decoder_input_ids" in declared and not model.can_generate():
+        inputs["decoder_input_ids"] = ids
+    if "labels" in declared and (labels := _labels(parts[0], ids)) is not None:
+        inputs["labels"] = labels
+    elif "start_positions" in declared:
+        inputs |= dict.fromkeys(("start_positions", "end_positions"), ids[:, 0])
+    return None if main == "input_ids" and len(inputs) == 1 else inputs
+
+
+def _labels(model: Any, ids: torch.Tensor) -> torch.Tensor | None:
+    """Their shape follows from the task, which transformers puts at the end of a class's name."""
+    tasks = {kind.__name__.rpartition("For")[2] for kind in type(model).__mro__}
+    if model.can_generate() or tasks & {"MaskedLM", "TokenClassification"}:
+        return ids
+    if not tasks & {"SequenceClassification", "ImageClassification"}:
+        return None
+    count, problem = model.config.num_labels, model.config.problem_type
+    is_one_class = problem == "single_label_classification" or (problem is None and count > 1)
+    return ids[:, 0] if is_one_class else torch.zeros(len(ids), count).squeeze(1)
 
 
 def prepare(copy: nn.Module, kwargs: Mapping[str, Any]) -> None:
@@ -66,6 +106,24 @@ def forgetting_guesses(copy: nn.Module) -> Iterator[None]:
     yield
     for config in unset:
         config.problem_type = None
+
+
+@contextmanager
+def as_in_eager(copy: nn.Module) -> Iterator[None]:
+    """Hides the export from models that would spell out an operator for it, such as a triangular solve.
+
+    Not from those that also ask about torch.compile: they would take the trace for that.
+    """
+    names = {type(module).__module__ for module in copy.modules()}
+    files = [vars(sys.modules[name]) for name in names if name.startswith("transformers.models.")]
+    asking = [(file, file[_EXPORTING]) for file in files if _EXPORTING in file and _COMPILING not in file]
+    for file, _ in asking:
+        file[_EXPORTING] = lambda: False
+    try:
+        yield
+    finally:
+        for file, question in asking:
+            file[_EXPORTING] = question
 
 
 def is_own_hook(hook: object) -> bool:

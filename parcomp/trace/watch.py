@@ -3,7 +3,6 @@ operators accept weights in the compute dtype beside inputs and buffers that kee
 """
 
 import random
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from parcomp.torch_private import pytree
-from parcomp.trace.origin import FUNCTION_APPLY
+from parcomp.trace.chance import Certainties
 
 # These want one dtype for all their floating arguments. The first kind computes in the compute dtype.
 _PRODUCTS = frozenset(
@@ -51,15 +50,9 @@ class Refused(Exception):
     """The model did something that cannot be compiled. The traceback says where."""
 
 
-def _refuse_function(function: type) -> None:
-    """torch.export records the inside of an autograd.Function, and forgets its backward."""
-    if function.__module__ == "torch.utils.checkpoint":
-        raise Refused("it uses reentrant checkpointing. Remove that, and set the plan's recompute.")
-    if not function.__module__.startswith("torch._library"):  # a custom operator stays whole
-        raise Refused(
-            f"it uses {function.__qualname__}, a torch.autograd.Function whose backward a graph cannot "
-            "hold. Write it with plain operators, or as a torch.library.custom_op."
-        )
+def is_kept_whole(function: type) -> bool:
+    """Whether an autograd.Function is the derivative of an operator, which stays one node of the graph."""
+    return function.__module__.startswith(("torch._library", "parcomp."))
 
 
 def _check_flag(tensor: torch.Tensor, wanted: bool) -> None:
@@ -77,20 +70,20 @@ class Watch(TorchFunctionMode):
     def __init__(self, compute: torch.dtype) -> None:
         super().__init__()
         self._compute = compute
-        self._training = torch.is_grad_enabled()
+        self._certainties = Certainties()
         self._chance = _python_random_state()
         torch.default_generator.manual_seed(_SEED)  # The caller puts the generator back.
 
     def check(self, values: Iterable[Any]) -> None:
         """Looks at values that the model is about to use or return, and at how it came by them."""
         for tensor in values:
-            if isinstance(tensor, torch.Tensor) and isinstance(tensor.grad_fn, BackwardCFunction):
-                _refuse_function(tensor.grad_fn._forward_cls)
-        # Caught inside its forward, a Function can be blamed on the line that applies it.
-        for frame, _ in traceback.walk_stack(None) if self._training and not torch.is_grad_enabled() else ():
-            applied_to = frame.f_locals["args"] if frame.f_code is FUNCTION_APPLY else ()
-            if any(isinstance(x, torch.Tensor) and x.requires_grad for x in applied_to):
-                _refuse_function(frame.f_locals["cls"])
+            made_by = tensor.grad_fn if isinstance(tensor, torch.Tensor) else None
+            # torch.export would record the inside of such a Function, and forget its backward.
+            if isinstance(made_by, BackwardCFunction) and not is_kept_whole(made_by._forward_cls):
+                raise Refused(
+                    f"it uses a result of {made_by._forward_cls.__qualname__}, a torch.autograd.Function "
+                    "that the trace did not see applied. Call its apply inside forward."
+                )
         if _python_random_state() != self._chance:
             raise Refused(
                 "it draws from Python's or numpy's generator, which a graph would not repeat. Use torch.rand."
@@ -115,14 +108,19 @@ class Watch(TorchFunctionMode):
             raise Refused("its embedding has sparse gradients, which cannot be sharded. Set sparse=False.")
         if func is torch.Tensor.cuda:
             return args[0]
+        if func is torch.Tensor.__bool__ and (answer := self._certainties.answer(args[0])) is not None:
+            return answer
         args, kwargs = _on_cpu(func, args, kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.check(tensors)
         if torch.is_inference_mode_enabled():  # which, unlike no_grad, leaves no mark in the graph
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
-            return self._mixed(func, args, kwargs)
-        return func(*args, **kwargs)
+            result = self._mixed(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        self._certainties.note(func, args, tensors, result)
+        return result
 
     def _mixed(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")

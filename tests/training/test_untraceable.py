@@ -27,19 +27,20 @@ class ShapedByData(nn.Module):
         return x + x[x > 0].mean()
 
 
-class ReverseGradient(torch.autograd.Function):
+class ReverseInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.clone()
+        ctx.mark_dirty(x)
+        return x
 
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
 
 
-class OwnGradient(nn.Module):
+class MarksDirty(nn.Module):
     def forward(self, x):
-        return ReverseGradient.apply(x)
+        return ReverseInPlace.apply(x)
 
 
 class HooksATensor(nn.Module):
@@ -123,7 +124,7 @@ class CountsInAnObject(nn.Module):
 
 
 # These stop the trace at the first line of their forward. The others can only be seen from outside it.
-AT_A_LINE = [BranchesOnData, ShapedByData, OwnGradient, HooksATensor, FreezesAWeight, FreezesByAssignment]
+AT_A_LINE = [BranchesOnData, ShapedByData, MarksDirty, HooksATensor, FreezesAWeight, FreezesByAssignment]
 AT_A_LINE += [SparseTable, CheckpointsReentrantly]
 FAULTS = [*AT_A_LINE, HooksItsBackward, DrawsInPython, CountsItsCalls, CountsInAnObject, Seeds]
 FAULTS += [KeepsAGraphInABuffer]
@@ -171,7 +172,7 @@ def test_hook_on_a_parameter_is_refused():
         parcomp.compile(model, example=draw(Mlp, 0))
 
 
-@pytest.mark.parametrize("fault", [BranchesOnData, OwnGradient, CountsItsCalls])
+@pytest.mark.parametrize("fault", [BranchesOnData, MarksDirty, CountsItsCalls])
 @on_ranks(2)
 def test_without_an_example_the_first_call_refuses(fault):
     model = parcomp.compile(faulty(fault), parcomp.Plan(shard=2))
