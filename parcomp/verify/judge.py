@@ -27,6 +27,11 @@ class Gap:
     size: float | None = None
     allowed: float | None = None
 
+    @property
+    def share(self) -> float:
+        """How much of its allowance the error uses."""
+        return self.error / self.allowed if self.error and self.allowed else 0.0
+
 
 def norm(tensor: torch.Tensor) -> float:
     return tensor.detach().double().norm().item()

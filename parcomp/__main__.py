@@ -1,0 +1,6 @@
+"""`python -m parcomp`."""
+
+from parcomp.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""The list of commands, and the entry point."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from parcomp.cli.exits import with_exit_codes
+from parcomp.cli.plan_flags import with_plan
+from parcomp.cli.verify import verify
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(with_exit_codes(with_plan(verify)))
+
+
+@app.callback()
+def parcomp() -> None:
+    """A declarative parallelism compiler for unmodified PyTorch models."""
+
+
+def main() -> None:
+    # With the `kernels` package installed, some transformers models would run code from the hub.
+    os.environ["USE_HUB_KERNELS"] = "0"
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Unwinds as Ctrl-C does, which ends the ranks and removes their files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    app(prog_name="parcomp")

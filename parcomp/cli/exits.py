@@ -1,0 +1,30 @@
+"""The exit codes, and how an error becomes one message and one of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import typer
+
+from parcomp.cli.terminal import say
+from parcomp.errors import ParcompError
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except ParcompError as error:
+            stop(BAD_INPUT, str(error))
+        except KeyboardInterrupt:
+            stop(INTERRUPTED, "interrupted.")
+
+    return run
+
+
+def stop(code: int, message: str) -> NoReturn:
+    say(f"parcomp: {message}", "red", stderr=True)
+    raise typer.Exit(code)

@@ -1,0 +1,124 @@
+"""Gives a command a plan: an optional file, and a flag for each field of `Plan` that overrides it."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+import typer
+
+from parcomp.errors import PlanError
+from parcomp.plan import Plan
+
+_PANEL = "Plan fields, which override the file"
+
+
+def with_plan(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `plan` parameter with the file, and adds the flags."""
+
+    @functools.wraps(command)
+    def run(*, plan_file: str | None, **arguments: Any) -> None:
+        flags = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Plan)}
+        command(plan=read_plan(plan_file, flags), **arguments)
+
+    file = typer.Argument(metavar="PLAN_FILE", help="A plan in TOML, YAML or JSON.", show_default=False)
+    parameters = [
+        _parameter("plan_file", Annotated[str | None, file]) if name == "plan" else own
+        for name, own in inspect.signature(command).parameters.items()
+    ]
+    parameters += map(_flag, dataclasses.fields(Plan))
+    # typer reads both of these.
+    vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def read_plan(path: str | None, flags: Mapping[str, Any]) -> Plan:
+    plan = Plan() if path is None else Plan.load(path)
+    given = {name: text for name, text in flags.items() if text not in (None, [])}
+    return dataclasses.replace(plan, **{name: _value(plan, name, text) for name, text in given.items()})
+
+
+def plan_as_json(plan: Plan) -> dict[str, Any]:
+    """The fields, as a JSON plan file holds them."""
+    values = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
+    values |= {name: dict(value or {}) for name, value in values.items() if _mapped(name)}
+    return values | {name: os.fspath(x) for name, x in values.items() if isinstance(x, os.PathLike)}
+
+
+def _value(plan: Plan, name: str, text: Any) -> Any:
+    """What the text would mean in a file. `Plan` says what is wrong with anything else."""
+    if isinstance(text, bool):
+        return text
+    if isinstance(text, list):
+        entries = _entries(name, text)
+        return {key: x for key, x in dict(getattr(plan, name) or {}).items() if key not in entries} | entries
+    if int in _kinds(name) and re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{1,30})*", text):
+        return int(text)
+    return None if text == "none" and types.NoneType in _kinds(name) else text
+
+
+def _entries(name: str, texts: list[str]) -> dict[str, str]:
+    entries = {}
+    for text in texts:
+        key, _, value = (part.strip() for part in text.rpartition("="))
+        if not key:
+            raise PlanError(f"{_spelling(name)} {text!r} is not valid. Use {_spelling(name)} 'GLOB=VALUE'.")
+        if key in entries:
+            raise PlanError(f"{_spelling(name)} gives {key!r} twice. Keep one.")
+        entries[key] = value
+    return entries
+
+
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    name, flag = field.name, _spelling(field.name)
+    option = functools.partial(typer.Option, rich_help_panel=_PANEL, show_default=False)
+    if _kinds(name) == [bool]:
+        return _parameter(name, Annotated[bool | None, option(f"{flag}/--no-{flag[2:]}")])
+    if mapping := _mapped(name):
+        help = f"{_choices(typing.get_args(mapping)[-1])} May be repeated."
+        return _parameter(name, Annotated[list[str] | None, option(flag, metavar="GLOB=VALUE", help=help)])
+    help = f"{_choices(_hint(name))} Default: {str(field.default).lower()}."
+    return _parameter(name, Annotated[str | None, option(flag, metavar="VALUE", help=help)])
+
+
+def _parameter(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _choices(hint: Any) -> str:
+    words = {int: "a number", str: "text", types.NoneType: "none"}
+    choices = [kind if isinstance(kind, str) else words.get(kind) for kind in _alternatives(hint)]
+    return f"Takes {' | '.join(filter(None, choices))}."
+
+
+def _mapped(name: str) -> Any:
+    """The field's mapping type, if it has one."""
+    origins = {kind: typing.get_origin(kind) for kind in _kinds(name)}
+    return next((k for k, origin in origins.items() if origin and issubclass(origin, Mapping)), None)
+
+
+def _kinds(name: str) -> list[Any]:
+    return list(_alternatives(_hint(name)))
+
+
+def _alternatives(hint: Any) -> Iterator[Any]:
+    """The types and literal words of a union."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType, Literal):
+        for part in typing.get_args(hint):
+            yield from _alternatives(part)
+    else:
+        yield hint
+
+
+def _hint(name: str) -> Any:
+    return typing.get_type_hints(Plan)[name]

@@ -1,0 +1,140 @@
+"""`parcomp verify`: its flags, and its report as text and as JSON."""
+
+import contextlib
+import math
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from parcomp.cli.exits import FAILED, stop
+from parcomp.cli.models import ModelArgument, resolve_model
+from parcomp.cli.plan_flags import plan_as_json
+from parcomp.cli.terminal import say, say_json
+from parcomp.plan import Plan
+from parcomp.verify.scale import fit_world
+
+if TYPE_CHECKING:
+    from parcomp.verify.check import Report
+    from parcomp.verify.judge import Gap
+    from parcomp.verify.verdict import Verdict
+
+_MOST_LISTED = 5
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def verify(
+    model: ModelArgument,
+    plan: Plan,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="Ranks to start: shard x tp, or a multiple for replicas.")
+    ] = None,
+    device: Annotated[
+        Device, typer.Option(help="Where the ranks run. Several can share a GPU.")
+    ] = Device.AUTO,
+    shrink: Annotated[bool, typer.Option(help="Check a small copy of a large config.")] = True,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that the ranks may take.")] = 600,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Run a plan on local ranks, and compare every gradient with the unmodified model's."""
+    notes: list[str] = []
+
+    def note(text: str) -> None:
+        notes.append(text)
+        say(text, "dim", stderr=True)
+
+    plan, world = fit_world(plan, ranks, note)
+    with contextlib.redirect_stdout(sys.stderr):  # A model may print.
+        source = resolve_model(model, note)
+
+        from parcomp.verify.check import Machine, check, count_gpus
+        from parcomp.verify.launch import RankFailure
+
+        try:
+            report = check(source, plan, Machine(world, count_gpus(device)), shrink, timeout, note)
+        except RankFailure as failure:
+            stop(FAILED, str(failure))
+    if as_json:
+        say_json({"ok": report.ok, "model": model, **report_as_json(report), "notes": notes})
+    else:
+        print_report(report)
+    if not report.ok:
+        raise typer.Exit(FAILED)
+
+
+def print_report(report: "Report") -> None:
+    ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
+    where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
+    shown = ("shard", "tp", "precision", "reduce", "recompute", "kernels")
+    say(f"{report.architecture}, {report.parameters:,} parameters, {where}", "bold")
+    say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))
+    if report.tensor_parallelism:
+        say("\n  ".join(["Tensor parallelism:", *report.tensor_parallelism]))
+    for verdict in report.verdicts:
+        say("\n  ".join(_describe(verdict)))
+    if report.ok:
+        say("OK: every gradient matches the unmodified model's.", "bold green")
+    elif first := _first_difference(report):
+        say(f"FAILED: nearest the loss, the first gradient that differs is that of {first}", "bold red")
+    else:
+        say("FAILED: each gradient is within its own bound, but together they are not.", "bold red")
+
+
+def _describe(verdict: "Verdict") -> list[str]:
+    title, differences = f"{verdict.case.capitalize()} batch:", verdict.differences
+    if verdict.fault:
+        return [f"{title} {verdict.fault}"]
+    if not differences:
+        worst = verdict.worst
+        closest = [f"nearest its bound: {worst.name}, at {worst.share:.0%} of it"] if worst else []
+        return [f"{title} {verdict.compared} of {verdict.compared} gradients match", *closest]
+    lines = [f"{title} {len(differences)} of {verdict.compared} gradients differ"]
+    for found in differences[:_MOST_LISTED]:
+        lines.append(f"{found.gap.name} {found.gap.fault} (rank {', '.join(map(str, found.ranks))})")
+    if more := len(differences[_MOST_LISTED:]):
+        lines.append(f"and {more} more, which --json lists")
+    return lines
+
+
+def report_as_json(report: "Report") -> dict[str, Any]:
+    return {
+        "first_difference": _first_difference(report),
+        "architecture": report.architecture,
+        "parameters": report.parameters,
+        "device": "cuda" if report.machine.gpus else "cpu",
+        "ranks": report.machine.ranks,
+        "plan": plan_as_json(report.plan),
+        "tensor_parallelism": report.tensor_parallelism,
+        "checks": [
+            {
+                "batch": verdict.case,
+                "ok": verdict.ok,
+                "compared": verdict.compared,
+                "fault": verdict.fault,
+                "worst_match": _gap_as_json(verdict.worst) if verdict.worst else None,
+                "differences": [_gap_as_json(x.gap) | {"ranks": x.ranks} for x in verdict.differences],
+            }
+            for verdict in report.verdicts
+        ],
+    }
+
+
+def _gap_as_json(gap: "Gap") -> dict[str, Any]:
+    numbers = {"error": gap.error, "norm": gap.size, "allowed": gap.allowed}
+    # JSON has no NaN or infinity.
+    numbers = {key: n if n is not None and math.isfinite(n) else None for key, n in numbers.items()}
+    return {"parameter": gap.name, "fault": gap.fault, **numbers}
+
+
+def _first_difference(report: "Report") -> str | None:
+    return next((found.gap.name for verdict in report.verdicts for found in verdict.differences), None)
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,92 @@
+"""MODEL resolves to the right class and size, and never to remote code."""
+
+import json
+
+import pytest
+
+from parcomp import ParcompError
+from parcomp.cli.models import resolve_model
+from parcomp.cli.presets import PRESETS
+
+PUBLISHED = {
+    "llama2-7b": 6_738_415_616,
+    "llama2-13b": 13_015_864_320,
+    "llama2-70b": 68_976_648_192,
+    "llama3-8b": 8_030_261_248,
+    "llama3-70b": 70_553_706_496,
+    "llama3-405b": 405_853_388_800,
+    "llama3.2-1b": 1_235_814_400,
+    "mistral-7b": 7_241_732_096,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "gemma2-9b": 9_241_705_984,
+    "gpt2-124m": 124_439_808,
+    "gpt3-175b": 174_604_259_328,
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_has_its_published_size(name):
+    model = resolve_model(name, print).on_meta()
+    assert sum(parameter.numel() for parameter in model.parameters()) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture"),
+    [
+        (
+            {"model_type": "bert", "architectures": ["BertForTokenClassification"]},
+            "BertForTokenClassification",
+        ),
+        ({"model_type": "bert"}, "BertForMaskedLM"),
+        ({"model_type": "t5"}, "T5ForConditionalGeneration"),
+        ({"model_type": "vit"}, "ViTForImageClassification"),
+        ({"model_type": "llama", "architectures": ["pipeline"]}, "LlamaForCausalLM"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_folder_or_file_gives_the_class_that_it_names(tmp_path, config, architecture, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
+    for path in (tmp_path, tmp_path / "config.json"):
+        assert resolve_model(str(path), print).architecture.__name__ == architecture
+
+
+def test_remote_code_is_not_run(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    remote = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(remote | {"model_type": "own"}))
+    with pytest.raises(ParcompError, match="remote code is never run"):
+        resolve_model(str(tmp_path), print)
+
+    kernel = {"model_type": "llama", "_attn_implementation_internal": "someone/kernel"}
+    (tmp_path / "config.json").write_text(json.dumps(remote | kernel))
+    notes = []
+    assert resolve_model(str(tmp_path), notes.append).on_meta().config._attn_implementation == "sdpa"
+    assert "someone/kernel" in notes[0] and "is not run" in notes[1]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("shard = 2", "MODEL comes before PLAN_FILE"),
+        ("[]", "no model_type"),
+        ('{"model_type": "gpt2", "n_layer": 1, "n_layer": 2}', "'n_layer' is given twice"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+    ],
+)
+def test_a_bad_config_is_refused(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ParcompError, match=message):
+        resolve_model(str(tmp_path), print)
+
+
+def test_only_the_config_of_a_hub_model_is_fetched(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 3}')
+    files = {("someone/model", "config.json"): str(tmp_path / "config.json")}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
+    assert resolve_model("someone/model", print).config.n_layer == 3
+    with pytest.raises(ParcompError, match="nearest preset is llama2-13b"):
+        resolve_model("meta-llama/Llama-2-13b-hf", print)

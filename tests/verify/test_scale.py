@@ -1,0 +1,60 @@
+"""A plan for a cluster is scaled to one machine openly, or refused with what would work."""
+
+from unittest import mock
+
+import pytest
+
+from parcomp import Plan, PlanError
+from parcomp.verify import scale
+from parcomp.verify.scale import fit_layers, fit_world
+
+
+@pytest.fixture
+def any_degree():
+    with mock.patch.object(scale, "resolve"):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("plan", "asked", "shard", "ranks", "said"),
+    [
+        ({}, None, 2, 2, "shard is auto: checking shard=2."),
+        ({}, 1, 1, 1, "shard is auto: checking shard=1."),
+        ({}, 3, 3, 3, "shard is auto: checking shard=3."),
+        ({"tp": 2}, 8, 2, 8, "shard is auto: checking shard=2."),
+        ({"shard": 2, "tp": 4}, None, 2, 8, ""),
+        ({"shard": 64}, None, 8, 8, "shard=64 needs 64 ranks: checking shard=8 instead."),
+        ({"shard": 64, "tp": 8}, None, 2, 16, "shard=64 x tp=8 needs 512 ranks: checking shard=2 instead."),
+        ({"shard": 16}, 32, 16, 32, ""),
+    ],
+)
+def test_the_world_follows_from_the_degrees(any_degree, plan, asked, shard, ranks, said):
+    notes = []
+    assert fit_world(Plan(**plan), asked, notes.append) == (Plan(**plan | {"shard": shard}), ranks)
+    assert "".join(notes) == said
+
+
+@pytest.mark.parametrize(
+    ("plan", "asked", "remedy"),
+    [
+        ({"shard": 64}, 4, "--shard 4"),
+        ({"tp": 2}, 3, "--ranks 4"),
+        ({"tp": 16}, None, "--shard 2 --ranks 32"),
+    ],
+)
+def test_a_world_that_cannot_be_is_refused(any_degree, plan, asked, remedy):
+    with pytest.raises(PlanError, match=remedy):
+        fit_world(Plan(**plan), asked, print)
+
+
+def test_global_tokens_is_checked_at_full_size_and_then_left_out():
+    notes = []
+    plan, _ = fit_world(Plan(shard=64, seq_len=16, global_tokens=2048), None, notes.append)
+    assert plan.global_tokens is None and "global_tokens=2048 is left out" in notes[0]
+    with pytest.raises(PlanError, match="not a multiple of 1024"):
+        fit_world(Plan(shard=64, seq_len=16, global_tokens=512), None, print)
+
+
+@pytest.mark.parametrize(("asked", "kept"), [(0, 0), (1, 1), (40, 2), (79, 3), (80, 4), ("full", "full")])
+def test_some_recomputed_layers_stay_some(asked, kept):
+    assert fit_layers(Plan(recompute=asked), 80, 4, print).recompute == kept
