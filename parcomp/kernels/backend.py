@@ -1,5 +1,6 @@
 """Imports Triton where it exists, and decides between a kernel and its twin."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ try:
 except ImportError:  # Triton has no build for macOS or Windows, where only the twins run.
     triton = tl = None
 
-__all__ = ["jit", "runs_triton", "tl", "triton"]
+__all__ = ["hopper_processors", "jit", "runs_triton", "tl", "triton"]
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -24,3 +25,10 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 def runs_triton(tensor: torch.Tensor) -> bool:
     """Whether an operator on this tensor launches its Triton kernel, and not its twin."""
     return tensor.is_cuda and triton is not None
+
+
+@functools.cache
+def hopper_processors(device: torch.device) -> int:
+    """How many multiprocessors a GPU has, or 0 if it is not a Hopper."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count if properties.major == 9 and torch.version.cuda else 0

@@ -102,7 +102,7 @@ def linear_cross_entropy(
         padded = buffer[: rows - start]
         logits = padded[:, : len(weight)]
         if bias is None:
-            torch.mm(inputs[chunk], weight.t(), out=logits)
+            matmul_into(logits, inputs[chunk], weight.t())
         else:
             torch.addmm(bias, inputs[chunk], weight.t(), out=logits)
         cross_entropy_rows(padded, vocab, labels[chunk], losses[chunk], *options)

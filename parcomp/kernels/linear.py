@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from parcomp.kernels.rows import as_matrix, rounded
+from parcomp.kernels.tiled import try_tiled
 
 
 def linear(
@@ -23,17 +24,18 @@ def linear(
     out = as_matrix(y)
     if residual is None:
         if bias is None:
-            torch.mm(rows, matrix, out=out)
+            matmul_into(out, rows, matrix)
         else:
             torch.addmm(bias, rows, matrix, out=out)
     elif bias is None and overwrite:
-        out.addmm_(rows, matrix)
+        matmul_into(out, rows, matrix, accumulate=True)
     elif bias is None:
-        torch.addmm(as_matrix(residual), rows, matrix, out=out)
+        if not try_tiled(out, rows, matrix, as_matrix(residual)):
+            torch.addmm(as_matrix(residual), rows, matrix, out=out)
     else:
         # addmm starts by copying its addend to the output, so this add takes the place of that copy.
         torch.add(residual, bias, out=y)
-        out.addmm_(rows, matrix)
+        matmul_into(out, rows, matrix, accumulate=True)
     return y
 
 
@@ -63,6 +65,8 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = Fal
     """Writes or adds `left @ right` to `out`, rounding only to `out`'s dtype."""
     if left.shape[1] == 0:
         return out if accumulate else out.zero_()
+    if try_tiled(out, left, right, out if accumulate else None):
+        return out
     if out.dtype == left.dtype:
         return out.addmm_(left, right) if accumulate else torch.mm(left, right, out=out)
     if out.is_cuda and out.dtype == torch.float32:

@@ -6,12 +6,10 @@ spares writing both halves and reading them back. It needs Hopper's tensor memor
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
-from parcomp.kernels.backend import jit, runs_triton, tl
+from parcomp.kernels.backend import hopper_processors, jit, runs_triton, tl
 from parcomp.kernels.gated import ACTIVATIONS, gated, opening
 from parcomp.kernels.linear import linear
 from parcomp.kernels.rows import as_matrix, ceil_div
@@ -69,12 +67,6 @@ def launch(x: Tensor, weight: Tensor, activation: str, programs: int) -> Tensor:
     return y
 
 
-@functools.cache
-def _hopper_processors(device: torch.device) -> int:
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count if properties.major == 9 else 0
-
-
 def _suits(x: Tensor, weight: Tensor, processors: int) -> bool:
     width, depth = len(weight) // 2, x.shape[-1]
     if x.dtype != torch.bfloat16 or not 0 < depth <= DEEPEST or depth % 8 or width % 8:
@@ -86,7 +78,7 @@ def _suits(x: Tensor, weight: Tensor, processors: int) -> bool:
 
 def linear_gated(x: Tensor, weight: Tensor, activation: str) -> Tensor:
     """`gated(linear(x, weight), activation)`, in one kernel where that is faster."""
-    processors = _hopper_processors(x.device) if runs_triton(x) else 0
+    processors = hopper_processors(x.device) if runs_triton(x) else 0
     if processors and activation in ACTIVATIONS and _suits(x, weight, processors):
         return launch(x, weight, activation, processors)
     return gated(linear(x, weight), activation)
