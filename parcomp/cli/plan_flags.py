@@ -47,7 +47,7 @@ def read_plan(path: str | None, flags: Mapping[str, Any]) -> Plan:
 def plan_as_json(plan: Plan) -> dict[str, Any]:
     """The fields, as a JSON plan file holds them."""
     values = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-    values |= {name: dict(value or {}) for name, value in values.items() if _mapped(name)}
+    values |= {name: dict(value) for name, value in values.items() if isinstance(value, Mapping)}
     return values | {name: os.fspath(x) for name, x in values.items() if isinstance(x, os.PathLike)}
 
 

@@ -62,6 +62,7 @@ def environment(rank: int, ranks: int, gpus: int) -> dict[str, str]:
     variables |= {
         "RANK": str(rank),
         "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
         "LOCAL_RANK": str(rank % gpus if gpus else rank),
         "GLOO_SOCKET_IFNAME": loopback,
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from parcomp.errors import ParcompError
+from parcomp.torch_private import pytree
 from parcomp.trace.huggingface import is_config
 from parcomp.verify.sources import Example, Source
 
@@ -38,9 +39,9 @@ def prepare(source: Source) -> Subject:
             )
     if not model.training:  # Otherwise, a part in eval mode is so on purpose.
         model.train()
-    for parameter in model.parameters():
-        if parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.float()
+    for tensor in tensors(model).values():
+        tensor.data = _widened(tensor.data)
+    example = pytree.tree_map_only(torch.Tensor, _widened, example)
     model.cpu().zero_grad()
     _disturb_constants(model)
     return Subject(model, example, _silence(model))
@@ -48,6 +49,10 @@ def prepare(source: Source) -> Subject:
 
 def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 @torch.no_grad()

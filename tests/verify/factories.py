@@ -78,6 +78,11 @@ def ill_conditioned():
     return Chain(), (x + 300, target)
 
 
+def in_bf16():
+    x, target = example()
+    return Chain().bfloat16(), (x.bfloat16(), target)
+
+
 def frozen():
     return Chain().requires_grad_(False), example()
 

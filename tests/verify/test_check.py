@@ -89,6 +89,11 @@ def test_experts_are_routed_only_in_fp32(precision, chosen):
     assert ("every expert" in notes) == (precision == "bf16")
 
 
+def test_a_bf16_model_has_an_fp32_reference():
+    job, _ = job_for("in_bf16")
+    assert {x.dtype for x in job.values.values() if x.is_floating_point()} == {torch.float32}
+
+
 def test_data_ranks_get_different_data_from_one_example():
     (ours,), (theirs,) = job_for("sound")[0].cases["example"]
     assert not torch.equal(ours[0], theirs[0])

@@ -1,12 +1,13 @@
 """A plan for a cluster is scaled to one machine openly, or refused with what would work."""
 
+from dataclasses import make_dataclass
 from unittest import mock
 
 import pytest
 
 from parcomp import Plan, PlanError
 from parcomp.verify import scale
-from parcomp.verify.scale import fit_layers, fit_world
+from parcomp.verify.scale import fit_layers, fit_split, fit_world
 
 
 @pytest.fixture
@@ -58,3 +59,10 @@ def test_global_tokens_is_checked_at_full_size_and_then_left_out():
 @pytest.mark.parametrize(("asked", "kept"), [(0, 0), (1, 1), (40, 2), (79, 3), (80, 4), ("full", "full")])
 def test_some_recomputed_layers_stay_some(asked, kept):
     assert fit_layers(Plan(recompute=asked), 80, 4, print).recompute == kept
+
+
+def test_only_patterns_for_removed_layers_are_left_out():
+    plan = make_dataclass("Split", ["split"])({"*.0.mlp": "row", "*.9.mlp": "none", "misspelt": "none"})
+    notes = []
+    fitted = fit_split(plan, ["layers.0.mlp", "layers.9.mlp"], ["layers.0.mlp"], notes.append)
+    assert list(fitted.split) == ["*.0.mlp", "misspelt"] and "'*.9.mlp' is left out" in notes[0]
