@@ -121,9 +121,9 @@ def cross_entropy_kernel(
             for start in range(0, VOCAB, BLOCK):
                 tl.store(logits + start + lanes, tl.zeros(lanes.shape, tl.float32), start + lanes < STRIDE)
     else:
-        is_here = (label >= first) & (label - first < VOCAB)
-        place = tl.where(is_here, label - first, -1).to(tl.int32)
-        target, _ = _logits(load_fp32(logits + place, is_here), SCALE, SOFTCAP)
+        if parts is not None:
+            label = tl.where((label >= first) & (label - first < VOCAB), label - first, -1)
+        target, _ = _logits(load_fp32(logits + label, (label >= 0) & (label < VOCAB)), SCALE, SOFTCAP)
         if parts is None:
             peak, total = _denominator(logits, SCALE, SOFTCAP, VOCAB, STRIDE, BLOCK, VECTOR)
         else:
@@ -133,10 +133,11 @@ def cross_entropy_kernel(
                 higher = tl.maximum(peak, tl.load(part))
                 total = total * tl.exp(peak - higher) + tl.load(part + 1) * tl.exp(tl.load(part) - higher)
                 peak = higher
-        tl.store(losses + row, tl.where(is_here, peak - target + tl.log(total), 0.0))
-        if NEED_GRAD:
-            # One warp overwrites the target that another reads.
+            # Without a reduction's barrier, one warp could overwrite the target before another reads it.
             tl.debug_barrier()
+        loss = peak - target + tl.log(total)
+        tl.store(losses + row, loss if parts is None else tl.where(label >= 0, loss, 0.0))
+        if NEED_GRAD:
             share = 1 / total
             # Last block first, as the likeliest to be in the cache still. The loop counts up because
             # Triton loses track of alignment when a step is negative.
@@ -145,7 +146,7 @@ def cross_entropy_kernel(
                 products = tl.load(logits + column, column < STRIDE, eviction_policy="evict_first")
                 values, slope = _logits(products, SCALE, SOFTCAP)
                 grad = tl.exp(values - peak) * share
-                grad = tl.where(column == place, grad - 1, grad) * slope
+                grad = tl.where(column == label.to(tl.int32), grad - 1, grad) * slope
                 tl.store(logits + column, tl.where(column < VOCAB, grad, 0.0), column < STRIDE)
 
 
