@@ -16,7 +16,7 @@ from parcomp.kernels.rows import ceil_div
 # cuBLASLt's numbers for that tile either way round, and for the clusters of two blocks that share its loads.
 TILES, PAIRS = (23, 24), (3, 5)
 SHORT, LONG = 128, 256
-# Where the tiles make few waves or leave the last one empty, another size fills the GPU better.
+# Where the tiles are ragged, make few waves or leave the last one empty, another size fills the GPU better.
 FEWEST_WAVES, LEAST_FILL = 4, 0.93
 # Multiply-adds that take 0.2 ms, which hides a launch that is slower than torch's.
 LEAST_WORK = 2**36
@@ -25,10 +25,11 @@ Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
 def fills(rows: int, columns: int, processors: int) -> bool:
-    """Whether the result is most of what its whole waves of tiles have room for."""
-    tiles = max(ceil_div(rows, a) * ceil_div(columns, b) for a, b in ((SHORT, LONG), (LONG, SHORT)))
+    """Whether the result is whole tiles either way round, and they leave few places in their waves empty."""
+    tiles = rows * columns // (SHORT * LONG)
     waves = ceil_div(tiles, processors)
-    return waves >= FEWEST_WAVES and rows * columns >= LEAST_FILL * waves * processors * SHORT * LONG
+    is_whole = rows % LONG == 0 and columns % LONG == 0
+    return is_whole and waves >= FEWEST_WAVES and tiles >= LEAST_FILL * waves * processors
 
 
 def choose(kernels: list[cublas.Kernel]) -> cublas.Kernel | None:

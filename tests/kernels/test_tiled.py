@@ -12,16 +12,14 @@ from parcomp.kernels.linear import matmul_into
 from tests.kernels.oracle import assert_rounds
 
 BF16, FP32 = torch.bfloat16, torch.float32
-# No multiple of a tile, and many waves on any Hopper.
-ROWS, COLUMNS, DEPTH = 8184, 8168, 1032
+# Many waves on any Hopper, and a ragged depth.
+ROWS, COLUMNS, DEPTH = 8192, 10240, 1032
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "expected"),
-    [(16384, 4096, True), (4096, 11008, True), (0, 4096, False), (2048, 2048, False), (16384, 1152, False)],
-)
-def test_tiles_must_fill_their_waves(rows, columns, expected):
-    assert tiled.fills(rows, columns, 132) == expected
+def test_tiles_must_be_whole_and_fill_their_waves():
+    assert tiled.fills(16384, 4096, 132) and tiled.fills(4096, 11008, 132)
+    for rows, columns in (0, 4096), (2048, 2048), (4096, 4608), (6000, 28672), (28672, 6000):
+        assert not tiled.fills(rows, columns, 132)
 
 
 def test_choice_is_the_first_paired_kernel_of_that_tile_and_family():
