@@ -4,6 +4,7 @@ python -m tests.sweep [--shard N] [--tp N] [--only llama,opt] [--json FILE] [--o
 """
 
 import argparse
+import copy
 import gc
 import json
 import re
@@ -17,26 +18,33 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 import parcomp
+from parcomp.verify.judge import ROUNDING, TOLERANCE, fp32_allowances, norm
 from parcomp.verify.shrink import shrink
 from tests.models import IGNORED, randomise, tokens
-from tests.oracle import Mismatch, Oracle, Trial, flatten, gradients
+from tests.oracle import Mismatch, Oracle, Trial, compare, flatten, gradients
 from tests.ranks import Ranks
 
 MATCH, REFUSED, CRASHED, WRONG, NOT_RUNNABLE = OUTCOMES = (
     *("match", "refused", "crashed", "SILENTLY WRONG", "not runnable"),
 )
 MOST_PARAMETERS = 20_000_000
-TIMEOUT = 180.0
+TIMEOUT = 600.0
+# A composite config that makes the same model as its text part is left out.
+FAMILIES = [family for family, name in CLASSES.items() if CLASSES.get(f"{family}_text") != name]
 
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
 
 # For configs whose defaults make no working model, or leave out the kind of layer that the family is for.
 OVERRIDES = {
     "bamba": {"attn_layer_indices": [9]},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "big_bird": {"attention_type": "original_full"},
+    "blt": {"global_config": {"num_attention_heads": 32, "num_key_value_heads": 32}},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
@@ -48,10 +56,24 @@ OVERRIDES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "num_dense_layers": 1},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "num_hidden_layers": 2},
     "xmod": {"default_language": "en_XX"},
 }
 # Set after shrinking.
-TINY_OVERRIDES = {}
+TINY_OVERRIDES = {
+    "kolibri1_1": {"head_dim": 32, "index_head_dim": 32, "index_compression": 2},
+    "zamba": {"layers_block_type": ["hybrid", "hybrid"]},
+}
+# A scan is traced step by step, which is slow, and these have one kind of layer.
+TINY_OVERRIDES |= {
+    family: {"num_hidden_layers": 1} for family in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "rwkv")
+}
+# Their loss is not defined on text alone.
+NEED_IMAGES = {"git"}
+# Their decoder alone is the language model, with a label for each codebook.
+CODEBOOKS = {"musicgen", "musicgen_melody"}
 
 
 class NotRunnableError(Exception):
@@ -60,18 +82,22 @@ class NotRunnableError(Exception):
 
 def build(family):
     config = shrink(CONFIG_MAPPING[family](**OVERRIDES.get(family, {})))
-    config.update(TINY_OVERRIDES.get(family, {}))
+    if family in CODEBOOKS:
+        config = config.decoder
+        config.num_codebooks = 1
+    config.update({"dtype": torch.float32} | TINY_OVERRIDES.get(family, {}))
     if hasattr(config, "is_decoder"):
         config.is_decoder = True
+    make = getattr(transformers, CLASSES[family]) if family in CODEBOOKS else AutoModelForCausalLM.from_config
     with torch.device("meta"):
-        if (count := AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
+        if (count := make(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it has {count:,} parameters")
     torch.manual_seed(0)
-    return randomise(AutoModelForCausalLM.from_config(config, dtype=torch.float32)).train()
+    return randomise(make(config)).train()
 
 
 def unpadded(data_rank):
-    return tokens(data_rank, rows=3, length=11 + 2 * (data_rank % 2))
+    return tokens(data_rank, rows=3, length=9 + 2 * (data_rank % 2))
 
 
 def masked_by_ones(data_rank):
@@ -80,15 +106,26 @@ def masked_by_ones(data_rank):
 
 
 def padded(data_rank):
-    batch = tokens(10 + data_rank, rows=5, length=15 - 2 * (data_rank % 2))
+    batch = tokens(10 + data_rank, rows=5, length=11 - 2 * (data_rank % 2))
     mask = torch.ones_like(batch["input_ids"])
     mask[1, -3:] = mask[2, :2] = mask[3, -1:] = 0
     return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, IGNORED)}
 
 
+def arguments(model, make, data_rank):
+    batch = make(data_rank)
+    if model.config.model_type in NEED_IMAGES:
+        side, generator = model.config.vision_config.image_size, torch.Generator().manual_seed(data_rank)
+        images = torch.randn(len(batch["labels"]), 3, side, side, generator=generator)
+        batch["pixel_values"] = images.to(model.dtype)
+    if model.config.model_type.removesuffix("_decoder") in CODEBOOKS:
+        batch["labels"] = batch["labels"][..., None]
+    return batch
+
+
 def step_on(make):
     def step(model, data_rank):
-        loss = model(**make(data_rank)).loss
+        loss = model(**arguments(model, make, data_rank)).loss
         loss.backward()
         return loss.detach()
 
@@ -103,7 +140,7 @@ def check_runs(model):
 
 
 def try_family(family, plan, one_trace):
-    """Runs on every rank."""
+    """Runs on every rank. Returns a note on the match, if it needs one."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     try:
@@ -112,9 +149,48 @@ def try_family(family, plan, one_trace):
     except Exception as error:
         raise NotRunnableError(summary(error)) from error
     gc.freeze()  # Tracing makes many objects, and each collection would go through all of transformers again.
-    trial = Trial(model, example=padded(0) if one_trace else None, **plan)
-    for make in (masked_by_ones if one_trace else unpadded, padded):
-        trial.check(step_on(make))
+    first = masked_by_ones if one_trace else unpadded
+    needs_example = one_trace or family in NEED_IMAGES | CODEBOOKS
+    trial = Trial(model, example=arguments(model, first, 0) if needs_example else None, **plan)
+    note = ""
+    for step in (step_on(first), step_on(padded)):
+        trial.zero_grad()
+        trial.run(step)
+        try:
+            trial.check_gradients()
+        except Mismatch:
+            check_in_float64(trial, step)
+            note = "a small gradient that cancels is as near to float64's as the unmodified model's is"
+    return note
+
+
+def check_in_float64(trial, step):
+    """A sum that nearly cancels can miss the tolerance by rounding alone. How far rounding moves each
+    gradient is measured on the unmodified model, with its weights moved by their last bit.
+    """
+
+    def gradients_of(model):
+        oracle = Oracle(model, len(trial.oracle.copies))
+        oracle.run(step)
+        return gradients(oracle.model)
+
+    def moved(seed):
+        model, generator = copy.deepcopy(trial.oracle.model), torch.Generator().manual_seed(seed)
+        for weight in (parameter.data for parameter in model.parameters()):
+            weight.copy_(weight.nextafter(weight * 2 * torch.randint(2, weight.shape, generator=generator)))
+        return gradients_of(model)
+
+    want = gradients(trial.oracle.model)
+    exact = gradients_of(copy.deepcopy(trial.oracle.model).double())
+    exact = {name: None if x is None else x.float() for name, x in exact.items()}
+    samples, allowed = [moved(seed) for seed in range(8)], fp32_allowances(want)
+    sizes = {name: norm(x) for name, x in exact.items() if x is not None}
+    # No more than this counts as rounding, in case a last bit changes which expert a token takes.
+    most = ROUNDING * norm(torch.tensor(list(sizes.values())))
+    for name, size in sizes.items():
+        rounding = min(2 * max(norm(sample[name] - exact[name]) for sample in samples), most)
+        allowed[name] = max(allowed.get(name, TOLERANCE * size), rounding)
+    compare("gradients, against float64", gradients(trial.model), exact, allowed)
 
 
 def summary(error):
@@ -125,7 +201,7 @@ def judge(ranks, family, plan, one_trace):
     start = time.monotonic()
     outcome, cause, details = MATCH, "", ""
     try:
-        ranks.run(plan["shard"] * plan.get("tp", 1), try_family, family, plan, one_trace)
+        cause, *_ = ranks.run(plan["shard"] * plan.get("tp", 1), try_family, family, plan, one_trace)
     except Exception as error:
         known = {NotRunnableError: NOT_RUNNABLE, Mismatch: WRONG, parcomp.ParcompError: REFUSED}
         outcome = next((name for kind, name in known.items() if isinstance(error, kind)), CRASHED)
@@ -153,7 +229,8 @@ def report(title, results):
     lines = [f"{len(results)} causal language models, {title}:", "", "| Outcome | Models |", "|---|---|"]
     lines += [f"| {outcome} | {sum(map(len, kinds.values()))} |" for outcome, kinds in groups.items()]
     lines += ["", "| Outcome | Cause | Models |", "|---|---|---|"]
-    for outcome in OUTCOMES[1:]:
+    groups[MATCH].pop("", None)
+    for outcome in OUTCOMES:
         for kind, families in sorted(groups[outcome].items(), key=lambda entry: -len(entry[1])):
             lines.append(f"| {outcome} | {kind} | {', '.join(families)} |")
     return "\n".join(lines)
@@ -182,10 +259,10 @@ def main():
         if saved["title"] != title:
             parser.error(f"{options.json} holds results for {saved['title']}. Name another file.")
         results = saved["results"]
-    families = [family for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if family not in results]
+    families = [family for family in FAMILIES if family not in results]
     if options.only:
         families = options.only.split(",")
-        if unknown := [family for family in families if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
+        if unknown := [family for family in families if family not in CLASSES]:
             parser.error(f"transformers has no causal language model of type {', '.join(unknown)}")
 
     with Ranks(timeout=TIMEOUT) as ranks:

@@ -27,6 +27,7 @@ _EXPERTS, _CHOSEN, _EXPERT_GROUPS = 8, 2, 4
 _LAYERS = r"(num|n)_(hidden_|encoder_|decoder_|global_)?(layers?|blocks)|(en|de)coder_layers|depth"
 _LAYERS += r"|conf_num_hidden_layers|num_layers_per_stack"
 _LAYER_INDICES = r".*_(layers|layer_ids|layers?_indices|idxs|indexes)"
+_SOURCE_LAYERS = r".*_source_layers"
 _FIRST_LAYERS = r"first_k_dense_replace|num_dense_(layers|blocks)|max_window_layers|.*layer_start_index"
 _LAST_LAYERS = r"num_kv_shared_layers"
 _HIDDEN = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|dim|embedding_dim"
@@ -150,6 +151,8 @@ def _cut_layers(fields: Fields, overrides: dict[int, Fields]) -> list[int]:
     _change(fields, _LAYERS, lambda n: len(kept) if n == count else min(n, 2))
     fields.update({name: type(value)(value[i] for i in kept) for name, value in per_layer.items()})
     fields.update({name: [kept.index(i) for i in value if i in kept] for name, value in indices.items()})
+    for name in (name for name in per_layer if re.fullmatch(_SOURCE_LAYERS, name)):
+        fields[name] = [kept.index(i) if i in kept else own for own, i in enumerate(fields[name])]
     fields.update({name: sum(i < n for i in kept) for name, n in first.items()})
     fields.update({name: sum(i >= count - n for i in kept) for name, n in last.items()})
     _change(fields, r".*layer_end_index", lambda n: sum(i <= n for i in kept) - 1)
@@ -227,6 +230,7 @@ def _narrow_the_rest(fields: Fields, before: Fields, widths: dict[int, int]) -> 
         (r"n_group|num_expert_group", lambda n: min(n, _EXPERT_GROUPS)),
         (_WINDOWS, lambda n: min(n, WINDOW)),
         (_CHUNKS, lambda n: min(n, 8)),
+        (r".*_iters", lambda n: min(n, 2)),
         (_POSITIONS, lambda n: min(n, POSITIONS)),
     ):
         matching = {name: rest.pop(name) for name in list(rest) if re.fullmatch(pattern, name)}

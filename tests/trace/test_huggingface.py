@@ -1,0 +1,49 @@
+"""The call that parcomp guesses for a transformers model is one that the model trains on."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig
+
+from parcomp.trace import huggingface
+from parcomp.verify.shrink import shrink
+from tests.oracle import Trial, backward_through
+from tests.ranks import on_ranks
+
+
+def build(name, **options):
+    kind = getattr(transformers, name)
+    torch.manual_seed(0)
+    return kind(shrink(AutoConfig.for_model(kind.config_class.model_type, use_cache=False, **options)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("T5Model", {}),
+        ("ViTModel", {"num_channels": 1}),
+        ("ViTForImageClassification", {}),
+        ("ResNetForImageClassification", {"problem_type": "multi_label_classification"}),
+        ("BertForMaskedLM", {}),
+        ("BertForTokenClassification", {}),
+        ("BertForSequenceClassification", {"num_labels": 1}),
+        ("T5ForQuestionAnswering", {}),
+    ],
+)
+def test_guessed_example_runs_and_gives_a_head_its_labels(name, options):
+    model = build(name, **options)
+    output = model(**huggingface.guessed_example(model, 2, 8))
+    assert ("loss" in output) == ("For" in name)
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertModel"])
+def test_nothing_is_guessed_where_the_example_is_complete(name):
+    assert huggingface.guessed_example(build(name), 2, 8) is None
+
+
+@on_ranks(1)
+def test_model_compiled_on_a_guess_matches_at_another_size():
+    model = build("ViTForImageClassification")
+    trial = Trial(model, example=huggingface.guessed_example(model, 2, 8))
+    batch = {"pixel_values": torch.randn(3, 3, 16, 16), "labels": torch.tensor([0, 1, 1])}
+    trial.check(lambda model, rank: backward_through(model(**batch)[0]))
