@@ -72,19 +72,28 @@ def following_functions(compute: torch.dtype) -> Iterator[None]:
     # `Function.apply` passes the call to this base, so an alias of it that was taken earlier is followed too.
     base: Any = Function.__base__
     tracer = threading.get_ident()
+    versions: list[tuple[type, Tensor, int]] = []
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        is_recorded = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        if not is_recorded or is_kept_whole(function) or threading.get_ident() != tracer:
+        if is_kept_whole(function) or threading.get_ident() != tracer:
             return super(base, function).apply(*args, **kwargs)
+        if not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)):
+            # torch turns gradients off for its forward too, but in a way that leaves no mark in the graph.
+            with torch.no_grad():
+                return super(base, function).apply(*args, **kwargs)
         _check(function, kwargs)
-        return _apply(function, args, compute)
+        returned, kept = _apply(function, args, compute)
+        versions.extend((function, x, x._version) for x in kept)
+        return returned
 
     base.apply = classmethod(apply)
     try:
         yield
     finally:
         del base.apply
+    for function, tensor, version in versions:
+        if tensor._version != version:
+            raise _refusal(function, "that keeps a tensor which forward later changes", "Keep a clone.")
 
 
 def _refusal(function: type, cause: str, instead: str = _INSTEAD) -> Refused:
@@ -104,7 +113,8 @@ def _check(function: type, kwargs: dict[str, Any]) -> None:
                 raise _refusal(function, cause, "Pass it to apply.")
 
 
-def _apply(function: Any, args: tuple[Any, ...], compute: torch.dtype) -> Any:
+def _apply(function: Any, args: tuple[Any, ...], compute: torch.dtype) -> tuple[Any, list[Tensor]]:
+    """What the Function returns, and the tensors that it keeps for its backward."""
     needed = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
     ctx = _Context(needs_input_grad=needed, saved_tensors=(), non_differentiable=(), materialize_grads=True)
     with torch.no_grad():
@@ -140,7 +150,8 @@ def _apply(function: Any, args: tuple[Any, ...], compute: torch.dtype) -> Any:
         inputs = [x for x, is_needed in zip(args, needed, strict=True) if is_needed]
         held["results"] = torch.ops.parcomp_trace.own_backward(inputs, *held.values(), name)
     tied = tuple(held[s.kind][s.index] if s else x for x, s in zip(results, slots, strict=True))
-    return tied if isinstance(returned, tuple) else tied[0]
+    kept = [x for x in pytree.tree_leaves(vars(ctx)) if isinstance(x, Tensor)]
+    return tied if isinstance(returned, tuple) else tied[0], kept
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:

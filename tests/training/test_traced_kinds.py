@@ -60,6 +60,14 @@ class Several(Function):
         return gradient @ weight.t() if ctx.needs_input_grad[0] else None, x.t() @ gradient / ctx.shape[0]
 
 
+class CallsAModule(Function):
+    """None of its arguments takes a gradient, so the module's weights get none through it."""
+
+    @staticmethod
+    def forward(ctx, x, module):
+        return module(x)
+
+
 clip_gradient = ClipGradient.apply
 
 
@@ -69,7 +77,7 @@ class UsesFunctions(OnVectors):
         self.layers, self.scale = linears(3), 0.5
 
     def forward(self, x):
-        x = Reverse.apply(self.layers[0](x), self.scale)
+        x = Reverse.apply(self.layers[0](x), self.scale) + CallsAModule.apply(x, self.layers[0])
         x = clip_gradient(Reverse.apply(self.layers[1](x), 3.0) * 4).add_(1)
         y, index, sign, total = Several.apply(x, self.layers[2].weight)
         return y * sign + index, total
@@ -140,6 +148,11 @@ def writes_to_a_wider_out(x):
     return x * torch.cumsum(x.detach(), 1, out=torch.empty_like(x, dtype=torch.float64))
 
 
+def changes_what_is_kept(x):
+    note = torch.ones(3)
+    return TakesNotes.apply(x, note) * note.mul_(2)
+
+
 def rescales_a_draw(x):
     chance = torch.rand([])
     chance.view(1).sub_(0.5)
@@ -153,6 +166,7 @@ REFUSALS = {
     "WritesToSaved.*changes what it is given": lambda x: WritesToSaved.apply(x, None),
     "Python's or numpy's generator": lambda x: DrawsInBackward.apply(x, None),
     "keeps a ReLU": lambda x: TakesNotes.apply(x, nn.ReLU()),
+    "forward later changes": changes_what_is_kept,
     "writes to its arguments": writes_to_a_wider_out,
     "reads a tensor's values": lambda x: -x if torch.rand([]) < 0.1 else x,
     "branch on them": rescales_a_draw,
