@@ -8,12 +8,26 @@ from parcomp.plan import Plan
 
 if TYPE_CHECKING:
     from parcomp.api import compile
+    from parcomp.passes.partition.register import register_rule
     from parcomp.runtime.sharded import full
 
-__all__ = ["CheckpointError", "ParcompError", "Plan", "PlanError", "TraceError", "compile", "full"]
+__all__ = [
+    "CheckpointError",
+    "ParcompError",
+    "Plan",
+    "PlanError",
+    "TraceError",
+    "compile",
+    "full",
+    "register_rule",
+]
 
 # Loaded at first use: plans need no torch, and generated code needs no compiler.
-_LAZY = {"compile": "parcomp.api", "full": "parcomp.runtime.sharded"}
+_LAZY = {
+    "compile": "parcomp.api",
+    "full": "parcomp.runtime.sharded",
+    "register_rule": "parcomp.passes.partition.register",
+}
 
 
 def __getattr__(name: str) -> Any:

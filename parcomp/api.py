@@ -2,29 +2,29 @@
 
 import dataclasses
 import functools
-import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from parcomp import guards
-from parcomp.dispatch import Dispatcher, check_limits
+from parcomp.dispatch import Dispatcher
 from parcomp.errors import ParcompError, PlanError, TraceError
+from parcomp.example import Arguments, Example, trace_example
 from parcomp.loading import fill
-from parcomp.passes.arrange import arrange
+from parcomp.passes.partition import attention_heads, pins
 from parcomp.passes.schedule import itinerary
 from parcomp.plan import Plan, resolve
+from parcomp.plan.resolution import tp_degrees
 from parcomp.runtime.agreement import together
-from parcomp.runtime.mesh import build_mesh, join_world
+from parcomp.runtime.mesh import World, build_mesh, join_world, ranks_in_node
 from parcomp.runtime.shards import Shards
-from parcomp.trace import huggingface
+from parcomp.runtime.storage import Storage
 from parcomp.trace.settings import ATTACHED
-from parcomp.trace.signature import Call
 from parcomp.trace.skeleton import Installed
-from parcomp.variant import DTYPES, build_variant, trace_call
+from parcomp.variant import DTYPES, build_variant, settle_storage
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,41 +33,35 @@ def compile(
     model: Model,
     plan: Plan | None = None,
     *,
-    example: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    example: Arguments | None = None,
     weights: str | None = None,
     seed: int | None = None,
 ) -> Model:
     """Shards and compiles a model in place, and returns it. Every rank calls this.
 
     `example` is one call's arguments, as a tuple or as a dict of keywords. A transformers model needs none.
-    Without one, another model is traced at its first call. `seed` decides the initial weights of a model
-    built on `meta`; a model that holds weights starts from rank 0's. If this raises, the model is as it was.
+    Without one, another model is traced at its first call, and cannot have `tp`. `seed` decides the initial
+    weights of a model built on `meta`; a model that holds weights starts from rank 0's. If this raises, the
+    model is as it was.
     """
     world = join_world()
-    device = world.device
     with together(world) as facts, torch.inference_mode(False), torch.enable_grad():
         _check_arguments(model, plan, example, weights, seed)
-        on_gpu = device.type == "cuda"
-        bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
-        settle = functools.partial(resolve, world=world.size, on_gpu=on_gpu, supports_bf16=bf16)
-        plan = settle(plan or Plan())
-        assert isinstance(plan.shard, int)
-        call = _example_call(model, plan, example)
-        traced = trace_call(model, call, plan, device) if call else None
-        storage = arrange(model, traced[0] if traced else None, plan.shard)
-        settle(plan, layers=len(storage.layers))
-        variant = build_variant(model, call, traced, storage, plan, device) if call and traced else None
+        plan, traced, storage = _settle(model, plan or Plan(), example, world)
+        assert isinstance(plan.shard, int) and isinstance(plan.tp, int)
+        variant = traced and build_variant(model, *traced, storage, plan, world.device)
         facts["plan"] = "\n".join(
             f"{k}={v!r}" for k, v in (dataclasses.asdict(plan) | {"seed": seed}).items()
         )
         facts["layout"] = "\n".join(
-            f"{s} in unit {unit}, trained={trained}" for unit, trained, s in storage.slots()
+            f"{s.name}{list(s.whole_shape)} in unit {unit}, trained={trained}, split={s.split}"
+            for unit, trained, s in storage.slots()
         )
         facts["buffers"] = "\n".join(f"{name}: {b.dtype}{list(b.shape)}" for name, b in model.named_buffers())
         facts["order of collectives"] = "\n".join(map(str, itinerary(storage)))
 
     with torch.inference_mode(False), torch.no_grad():
-        mesh = build_mesh(world, plan.shard)
+        mesh = build_mesh(world, plan.shard, plan.tp)
         with together(world):  # One rank alone may run out of memory.
             shards = Shards(storage, mesh, DTYPES[plan.precision], DTYPES[plan.reduce], seed)
         buffers = fill(model, shards, seed)
@@ -77,15 +71,15 @@ def compile(
     vars(model).update(
         forward=dispatcher,
         plan=plan,
-        data_rank=world.rank,
-        data_size=world.size,
+        data_rank=mesh.data_rank,
+        data_size=world.size // plan.tp,
         generated_code=variant.executable.source if variant else "",
         num_items=dispatcher.num_items,
         no_sync=dispatcher.no_sync,
     )
-    if call and variant:
+    if traced and variant:
         with torch.enable_grad():
-            dispatcher.remember(call, variant)
+            dispatcher.remember(traced.call, variant)
     return model
 
 
@@ -131,17 +125,21 @@ def _check_arguments(model: object, plan: object, example: object, weights: obje
             raise TraceError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
 
 
-def _example_call(
-    model: nn.Module, plan: Plan, example: tuple[Any, ...] | Mapping[str, Any] | None
-) -> Call | None:
-    if example is None:
-        example = huggingface.example(model, min(plan.batch or 2, 2), min(plan.seq_len or 8, 8))
-    if example is None:
-        return None
-    args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
-    call = Call.of(inspect.signature(model.forward), args, kwargs)
-    check_limits(call, plan)
-    return call
+def _settle(
+    model: nn.Module, plan: Plan, example: Arguments | None, world: World
+) -> tuple[Plan, Example | None, Storage]:
+    """Checks the plan against the machine, and then against what the trace shows of the model."""
+    on_gpu, node = world.device.type == "cuda", ranks_in_node()
+    bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    settle = functools.partial(resolve, world=world.size, on_gpu=on_gpu, node=node, supports_bf16=bf16)
+    pins.check_names(model, plan.split or {})
+    # A degree that the machine rules out is refused after the trace too, so that those named instead work.
+    fits = plan.tp in tp_degrees(world.size, on_gpu, node)
+    unsplit = dataclasses.replace(plan, tp=1, shard="auto", global_tokens=None)
+    traced = trace_example(model, example, settle(plan if fits else unsplit), world.device)
+    plan = settle(plan, heads=attention_heads(traced.trace) if traced else None)
+    storage = settle_storage(model, traced.trace if traced else None, plan, world)
+    return settle(plan, layers=len(storage.layers)), traced, storage
 
 
 def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -153,7 +153,7 @@ class Dispatcher(Installed):
             )
         model, plan, shards = self._model, self._plan, self._shards
         traced = trace_call(model, call, plan, shards.device)
-        variant = build_variant(model, call, traced, shards.storage, plan, shards.device)
+        variant = build_variant(model, call, *traced, shards.storage, plan, shards.device)
         self.remember(call, variant)
         return variant
 

@@ -1,5 +1,7 @@
 """Moves a model's state into its shards: rank 0's values, or new ones for a model on `meta`."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -41,12 +43,16 @@ def fill(model: nn.Module, shards: Shards, seed: int | None) -> dict[str, torch.
         names = sorted(slot.name for slot in (*unit.trained.slots, *unit.frozen.slots))
         found = values(names, everyone_builds) if world.rank == 0 or everyone_builds else {}
         for flat, part in zip((unit.trained, unit.frozen), parts, strict=True):
-            whole = torch.zeros(flat.size, dtype=part.dtype, device=device)
-            for slot in flat.slots if found else ():
-                whole[slot.offset : slot.stop].view(slot.shape).copy_(found[slot.name])
-            if flat.size and not everyone_builds:
-                broadcast_from_first(whole, world.group)
-            part.copy_(shards.own_slice(whole))
+            sizes = [math.prod(slot.whole_shape) for slot in flat.slots]
+            wholes = torch.zeros(sum(sizes), dtype=part.dtype, device=device)
+            pieces = zip(flat.slots, wholes.split(sizes), strict=True)
+            named = {slot.name: piece.view(slot.whole_shape) for slot, piece in pieces}
+            for name, whole in named.items() if found else ():
+                whole.copy_(found[name])
+            if wholes.numel() and not everyone_builds:
+                broadcast_from_first(wholes, world.group)
+            for name, whole in named.items():
+                shards.parameters[name].copy_(whole)
 
     found = values(list(buffers), False) if world.rank == 0 else {}
     placed = {name: torch.empty(old.shape, dtype=old.dtype, device=device) for name, old in buffers.items()}

@@ -1,5 +1,6 @@
 """Compiles one call signature of a model, from its trace to a loaded program."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,18 +10,23 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
+from torch.fx import Node
 
 from parcomp import pipeline
 from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, load
-from parcomp.ir.graph import results
-from parcomp.ir.program import Source, Trace
+from parcomp.ir.exchanges import communicates, is_collective
+from parcomp.ir.graph import packet, results, shape, val
+from parcomp.ir.operators import is_random, ops
+from parcomp.ir.program import Kind, Program, Source, Trace
 from parcomp.ir.schedule import Schedule
-from parcomp.ir.sizes import Dimension
+from parcomp.ir.sizes import Dimension, Size
 from parcomp.passes.labels import Counter, label_counter
 from parcomp.passes.silence import silence
 from parcomp.plan import Plan
 from parcomp.runtime.call import Executable
+from parcomp.runtime.draws import mix
+from parcomp.runtime.mesh import World
 from parcomp.runtime.storage import Storage
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
@@ -53,7 +59,7 @@ class Variant:
 
 
 @contextmanager
-def _compiling(device: torch.device) -> Iterator[None]:
+def compiling(device: torch.device) -> Iterator[None]:
     """Sizes 0 and 1 are not assumed away, so a model's branch on them is a condition of the trace."""
     grad = torch.is_grad_enabled()
     with (
@@ -67,23 +73,29 @@ def _compiling(device: torch.device) -> Iterator[None]:
 
 
 def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
-    with _compiling(device):
+    with compiling(device):
         trace, returned = capture(model, call, DTYPES[plan.precision])
         return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
+
+
+def settle_storage(model: nn.Module, trace: Trace | None, plan: Plan, world: World) -> Storage:
+    with compiling(world.device):
+        return pipeline.store(model, trace, plan, world.rank)
 
 
 def build_variant(
     model: nn.Module,
     call: Call,
-    traced: tuple[Trace, Returned],
+    trace: Trace,
+    returned: Returned,
     storage: Storage,
     plan: Plan,
     device: torch.device,
 ) -> Variant:
-    trace, returned = traced
-    with _compiling(device):
+    with compiling(device):
         schedule = pipeline.lower(trace, storage, plan)
-        choices = ", ".join(f"{f}={getattr(plan, f)}" for f in ("shard", "precision", "recompute", "kernels"))
+        shown = ("shard", *["tp"] * (plan.tp != 1), "precision", "recompute", "kernels")
+        choices = ", ".join(f"{field}={getattr(plan, field)}" for field in shown)
         title = f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
         executable = _executable(schedule, title, device)
         sources = tuple(value.source for value in schedule.program.inputs if value.source)
@@ -135,4 +147,30 @@ def _executable(schedule: Schedule, title: str, device: torch.device) -> Executa
         ),
         differentiable=differentiable(program),
         updated=tuple(program.inputs.index(target) for target, _ in program.updates),
+        exchanges=_exchanges(program),
+        arguments=_arguments(program),
+        draws=any(is_random(node) for segment in program.segments for node in segment.forward),
     )
+
+
+def _exchanges(program: Program) -> str:
+    """The tensor-parallel collectives in order, in words that are the same on every rank of a group."""
+
+    def describe(node: Node) -> str:
+        whole = node if packet(node) is ops.all_gather else node.all_input_nodes[0]
+        sizes = [program.symbols.source(n) if isinstance(n, Size) else n for n in shape(whole)]
+        return f"{packet(node)} {val(whole).dtype} {sizes} {node.args[2:] * is_collective(node)}"
+
+    described = {
+        segment: [describe(node) for node in (*segment.forward, *segment.backward) if communicates(node)]
+        for segment in program.segments
+    }
+    return str(
+        mix(*(text for step in program.steps for text in described[step.segment]), any(program.reached))
+    )
+
+
+def _arguments(program: Program) -> dict[int, str]:
+    given = {i: x.source for i, x in enumerate(program.inputs) if x.source and x.source.kind is Kind.INPUT}
+    counts = collections.Counter(source.name for source in given.values())
+    return {i: x.name if counts[x.name] == 1 else f"{x.name} (tensor {x.index})" for i, x in given.items()}

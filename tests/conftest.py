@@ -1,4 +1,4 @@
-"""The pools of ranks that tests share, and the skipping of GPU tests where there is no GPU."""
+"""The pools of ranks that tests share, and the skipping of slow tests and of those that need a GPU."""
 
 from pathlib import Path
 
@@ -12,6 +12,8 @@ GPU_TESTS = Path(__file__).parent / "gpu"
 
 def pytest_addoption(parser):
     parser.addoption("--dry-run-gpu", action="store_true", help="run the bodies of tests/gpu on gloo ranks")
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
+    parser.addoption("--write-docs", action="store_true", help="rewrite the table in docs/models.md")
 
 
 @pytest.fixture(scope="session")
@@ -29,9 +31,9 @@ def gpu_ranks(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    if torch.cuda.is_available():
-        return
     for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
         dry_run = config.getoption("--dry-run-gpu") and item.path.is_relative_to(GPU_TESTS)
-        if item.get_closest_marker("gpu") and not dry_run:
+        if item.get_closest_marker("gpu") and not (dry_run or torch.cuda.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -6,20 +6,20 @@ import torch
 
 from parcomp import Plan, pipeline
 from parcomp.codegen.module import emit
-from parcomp.passes.arrange import arrange
 from parcomp.plan import resolve
 from parcomp.trace.signature import Call
-from parcomp.variant import trace_call
+from parcomp.variant import compiling, trace_call
 
 TOKENS = {"input_ids": torch.zeros(2, 8, dtype=torch.long), "labels": torch.zeros(2, 8, dtype=torch.long)}
 
 
-def lower(model, *args, informed=True, **plan):
-    """The schedule for rank 0 of two. Unless `informed`, the storage is arranged without the trace."""
-    plan = resolve(Plan(**plan), world=2, on_gpu=False)
-    call = Call.of(inspect.signature(model.forward), args, {} if args else TOKENS)
+def lower(model, *args, informed=True, rank=0, keywords=TOKENS, **plan):
+    """The schedule for one of two data ranks. Unless `informed`, storage is arranged without the trace."""
+    plan = resolve(Plan(**plan), world=2 * plan.get("tp", 1), on_gpu=False)
+    call = Call.of(inspect.signature(model.forward), args, {} if args else keywords)
     trace, _ = trace_call(model, call, plan, torch.device("cpu"))
-    return pipeline.lower(trace, arrange(model, trace if informed else None, plan.shard), plan)
+    with compiling(torch.device("cpu")):
+        return pipeline.lower(trace, pipeline.store(model, trace if informed else None, plan, rank), plan)
 
 
 def source(schedule):

@@ -12,6 +12,17 @@ FAMILIES = {
     "qwen3": {},
     "mistral": {"sliding_window": 5},
     "gpt2": {"n_positions": 128, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "gemma2": {
+        "sliding_window": 5,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 16,
+        "attn_implementation": "eager",  # "sdpa" drops the soft cap
+    },
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"pad_token_id": 70},
+    "gpt_neox": {},
+    "falcon": {},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
@@ -39,7 +50,7 @@ def tiny_config(family="llama", layers=2, hidden=64, **overrides):
         # The usual 0.02 would make attention this small almost uniform, and blind to positions.
         "initializer_range": hidden**-0.5,
     }
-    if family != "gpt2":
+    if family not in ("gpt2", "gpt_neox", "falcon"):
         settings |= {"num_key_value_heads": 2, "head_dim": hidden // 4, "intermediate_size": hidden * 3 // 2}
     return AutoConfig.for_model(family, **settings | FAMILIES[family] | overrides)
 

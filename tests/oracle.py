@@ -86,6 +86,8 @@ class Oracle:
                 module.config.use_cache = False
         shared = {id(parameter): parameter for parameter in self.model.parameters()}
         self.copies = [copy.deepcopy(self.model, dict(shared)) for _ in range(data_size)]
+        for model in self.copies:
+            model.oracle_size = data_size
         for parameter in self.model.parameters():
             if parameter.requires_grad:
                 parameter.register_hook(lambda gradient: None if gradient is None else gradient / data_size)
@@ -115,6 +117,7 @@ class Trial:
 
     def __init__(self, model, *, example=None, twin=None, seed=None, **plan):
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.size = self.rank // plan.get("tp", 1), self.size // plan.get("tp", 1)
         self.oracle = Oracle(model if twin is None else twin, self.size)
         self.model = parcomp.compile(model, parcomp.Plan(**plan), example=example, seed=seed)
         assert self.model is model
@@ -194,7 +197,7 @@ def num_items(model, batches_of, data_rank):
     """The compiled model's own count; for the oracle, one made here from every rank's labels."""
     if hasattr(model, "num_items"):
         return model.num_items(batches_of(data_rank))
-    size = dist.get_world_size() if dist.is_initialized() else 1
+    size = model.oracle_size
     labels = [batch["labels"][:, 1:] for rank in range(size) for batch in batches_of(rank)]
     return sum((part != -100).sum() for part in labels) / size
 

@@ -30,11 +30,12 @@ class Driver:
         self._schedule, self._program = schedule, schedule.program
         self._names, self._functions = names, functions
         self._sizes = self._program.symbols.names()
+        self._tp = ["tp"] * (self._program.storage.tp > 1)
         self._has_grad: set[Value] = set()
 
     def forward(self) -> Iterator[str]:
         program, names = self._program, self._names
-        parameters = ["weights", "draw", *(names[x] for x in program.inputs), *self._sizes]
+        parameters = ["weights", *self._tp, "draw", *(names[x] for x in program.inputs), *self._sizes]
         yield f"def forward({', '.join(parameters)}):"
         yield "    saved = {}"
         yield from self._tasks(Phase.FORWARD)
@@ -45,7 +46,7 @@ class Driver:
         program = self._program
         seeded = [x for x, wanted in zip(program.outputs, differentiable(program), strict=True) if wanted]
         self._has_grad = set(seeded)
-        parameters = ["weights", "grads", "saved", *map(self._grad, seeded), *self._sizes]
+        parameters = ["weights", *self._tp, "grads", "saved", *map(self._grad, seeded), *self._sizes]
         yield f"def backward({', '.join(parameters)}):"
         yield from self._tasks(Phase.BACKWARD)
         returned = [f"{i}: {self._grad(x)}" for i, x in enumerate(program.inputs) if x in self._has_grad]
@@ -59,6 +60,8 @@ class Driver:
         return (f"    {line}" for line in roll(lines))
 
     def _task(self, task: Task) -> Iterator[Line]:
+        if task.part:  # A step's function holds all its parts.
+            return
         subject = Index(task.subject)
         if task.stream == "compute":
             reductions = (t for t in self._schedule.dag.predecessors(task) if t.action is Action.REDUCE)
@@ -72,6 +75,8 @@ class Driver:
             yield "grads.claim(", subject, *_buffer(task.fills), f", zero={unwritten})" if unwritten else ")"
         elif task.action is Action.REDUCE:
             yield "grads.reduce(", subject, ")"
+        elif task.action is Action.SUM_COPIES:
+            yield ("grads.sum_copies()",)
         elif task.phase is Phase.FORWARD:
             yield self._forward_step(task)
         else:
@@ -83,7 +88,7 @@ class Driver:
         targets: list[Line] = [(self._names[x],) for x in step.outputs]
         targets += [("saved[", Index(task.subject), "]")] * functions.saves
         arguments = [*((self._names[x],) for x in step.inputs), *_weights(task)]
-        arguments += [(name,) for name in (*functions.forward_sizes, *["draw"] * functions.draws)]
+        arguments += [(name,) for name in functions.forward_extras]
         return _assignment(targets, f"{functions.name}_forward", arguments)
 
     def _backward_step(self, task: Task) -> Iterator[Line]:
@@ -96,7 +101,7 @@ class Driver:
         arguments: list[Line] = [(self._grad(x),) for x in given]
         arguments += [("saved.pop(", Index(task.subject), ")")] * functions.saves
         arguments += [*_weights(task), *(("grads[", Index(access.unit), "]") for access in task.writes)]
-        arguments += [(name,) for name in functions.backward_sizes]
+        arguments += [(name,) for name in functions.backward_extras]
         found = [x for x, grad in zip(step.inputs, segment.input_grads, strict=True) if grad is not None]
         # A value that several steps read gets the sum of their gradients.
         targets = [f"_more_{self._names[x]}" if x in self._has_grad else self._grad(x) for x in found]

@@ -9,9 +9,11 @@ import torch
 from torch.fx import Node
 
 from parcomp import kernels
-from parcomp.ir.graph import aten, refusal, schema, val
+from parcomp.ir.exchanges import EXCHANGES
+from parcomp.ir.graph import aten, leaves, packet, refusal, schema, val
 from parcomp.ir.launch import Launch
 from parcomp.ir.sizes import Size, Symbols, size
+from parcomp.runtime.exchange import Exchange
 
 _INFIX = {
     aten.add.Tensor: "+",
@@ -39,6 +41,17 @@ _METHODS = frozenset(
 )
 # Arguments that only say what is the default.
 _SILENT = {"pin_memory": (False, None), "layout": (torch.strided, None)}
+
+
+def _parameters(launch: Launch) -> Mapping[str, inspect.Parameter]:
+    owner = Exchange if packet(launch.node) in EXCHANGES else kernels
+    return inspect.signature(getattr(owner, launch.kernel or "")).parameters
+
+
+def _taken(launch: Launch) -> dict[str, Any]:
+    """An exchange is not told a shape that it can work out, nor parts where there are none."""
+    declared = _parameters(launch)
+    return {k: v for k, v in launch.arguments.items() if k in declared and (k != "parts" or v)}
 
 
 class Printer:
@@ -71,10 +84,10 @@ class Printer:
 
     def _kernel(self, name: str, launch: Launch, destinations: Mapping[str, str]) -> str:
         """Leading tensors by position, the rest by name unless the kernel's default says the same."""
-        declared = inspect.signature(getattr(kernels, name)).parameters
+        declared = _parameters(launch)
         printed: list[str] = []
         node, by_position = launch.node, True
-        for key, value in launch.arguments.items():
+        for key, value in _taken(launch).items():
             optional = declared[key].default is not inspect.Parameter.empty
             by_position = by_position and isinstance(value, Node) and not optional
             if by_position:
@@ -82,7 +95,13 @@ class Printer:
             elif not optional or value != declared[key].default:
                 printed.append(f"{key}={self.literal(value, node)}")
         printed += [f"{key}={text}" for key, text in destinations.items()]
-        return f"kernels.{name}({', '.join(printed)})"
+        printed += ["gather=tp.stack"] * bool(launch.arguments.get("vocabulary"))
+        return f"{'tp' if packet(node) in EXCHANGES else 'kernels'}.{name}({', '.join(printed)})"
+
+    def sizes(self, launch: Launch) -> list[Size]:
+        """The sizes that a call is printed with."""
+        given = (launch.node.args, launch.node.kwargs) if launch.kernel is None else _taken(launch)
+        return [x for x in leaves(given) if isinstance(x, Size)]
 
     def literal(self, value: Any, node: Node) -> str:
         if isinstance(value, Node):

@@ -62,6 +62,11 @@ def _preamble(program: Program, title: str) -> Iterator[str]:
     yield from _comments(
         "Units: " + ", ".join(units if len(units) < 8 else [*units[:3], "...", *units[-2:]]) + "."
     )
+    if program.report:
+        yield from ("#", "# Tensor parallelism:")
+        for line in program.report:
+            lines = textwrap.wrap(comment(line), 106, subsequent_indent="  ", break_long_words=False)
+            yield from (f"#   {part}" for part in lines)
     yield ""
 
 

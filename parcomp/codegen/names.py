@@ -27,7 +27,7 @@ _RESERVED = frozenset(
             "saved",
             "seeded",
         ),
-        *("torch", "weights", "_"),
+        *("torch", "tp", "weights", "_"),
     )
 )
 _RESULTS = {
@@ -38,6 +38,14 @@ _RESULTS = {
     ops.attention_mask: ("mask",),
     aten.native_dropout: ("dropped", "kept"),
     aten._to_copy: ("cast",),
+}
+_EXCHANGED = {
+    ops.all_gather: "whole",
+    ops.reduce_scatter: "part",
+    ops.all_reduce: "sum",
+    ops.own_part: "part",
+    ops.pad_part: "padded",
+    ops.once: "once",
 }
 _STATISTICS = {ops.rms_norm: ("rstd",), ops.layer_norm: ("mean", "rstd")}
 
@@ -134,6 +142,8 @@ def _wanted(node: Node, names: dict[Node, str]) -> str:
     name = getattr(op, "__name__", "value")
     if op in _RESULTS:
         return _RESULTS[op][index]
+    if op in _EXCHANGED:
+        return f"{names.get(call.all_input_nodes[0], 'value')}_{_EXCHANGED[op]}"
     if op in _STATISTICS and index:
         return _STATISTICS[op][index - 1]
     if module and op in (ops.linear, aten.embedding, *_STATISTICS):

@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from parcomp.codegen.expressions import Printer
 from parcomp.codegen.names import Scope, comment, name_nodes
-from parcomp.ir.graph import packet, sizes_in, val
+from parcomp.ir.exchanges import EXCHANGES, communicates
+from parcomp.ir.graph import packet, val
 from parcomp.ir.launch import Launch, launches
 from parcomp.ir.operators import DESTINATIONS, is_random
 from parcomp.ir.program import Segment, span
@@ -41,17 +42,22 @@ class Functions:
         self._printer = Printer(symbols, self._names)
         self._saved = [self._names[node] for node in segment.saved]
         self._saved += [seed for node, seed in self._seeds.items() if node in segment.backward]
-        self.forward_sizes, self.backward_sizes = (
-            symbols.names(sizes_in(nodes)) for nodes in (segment.forward, segment.backward)
-        )
-        self.draws, self.saves = bool(self._seeds), bool(self._saved)
+        self.saves = bool(self._saved)
+        self.forward_extras = self._extras(segment.forward, symbols) + ["draw"] * bool(self._seeds)
+        self.backward_extras = self._extras(segment.backward, symbols)
+
+    def _extras(self, nodes: tuple[Node, ...], symbols: Symbols) -> list[str]:
+        """The last parameters of a pass's function, which its caller has under the same names."""
+        calls = launches(self.segment, nodes)
+        sizes = symbols.names(size for launch in calls for size in self._printer.sizes(launch))
+        return sizes + ["tp"] * any(communicates(x) or packet(x) in EXCHANGES for x in nodes)
 
     def forward(self) -> Iterator[str]:
         segment, names = self.segment, self._names
         parameters = [names[x] for x in segment.inputs] + [
             self._flats[u] for u in segment.units_read(segment.forward)
         ]
-        parameters += [*self.forward_sizes, *["draw"] * self.draws]
+        parameters += self.forward_extras
         yield f"def {self.name}_forward({', '.join(parameters)}):"
         yield from (f"    # {names[x]}: {self._printer.type_of(x)}" for x in segment.inputs)
         yield from self._body(segment.forward, {*segment.outputs, *segment.saved}, in_backward=False)
@@ -62,7 +68,7 @@ class Functions:
         segment, names = self.segment, self._names
         parameters = [names[x] for x in segment.cotangents if x is not None] + ["saved"] * self.saves
         parameters += [self._flats[unit] for unit in segment.units_read(segment.backward)]
-        parameters += [self._grad_flats[unit] for unit in segment.units_written] + self.backward_sizes
+        parameters += [self._grad_flats[unit] for unit in segment.units_written] + self.backward_extras
         yield f"def {self.name}_backward({', '.join(parameters)}):"
         if self.saves:
             yield f"    {pack(self._saved)} = saved"
@@ -101,6 +107,7 @@ class Functions:
             bound = [x if x not in direct else None for x in outputs]
             destinations = {keyword: self._destination(stores[x][0]) for x, keyword in direct.items()}
             yield from self._statement(launch, bound, destinations, in_backward)
+            yield from (f"    tp.wait({names[x]})" for x in launch.awaited)
             made = [x for x in bound if x is not None]
             for x in made:
                 if x in segment.zeroed:
@@ -133,7 +140,7 @@ class Functions:
         notes += ["recomputed"] * (in_backward and node in self.segment.placements)
         if node in self._seeds:
             if not in_backward:
-                yield f"    {self._seeds[node]} = draw()"
+                yield f"    {self._seeds[node]} = draw({'own=True' * ('own_seed' in node.meta)})"
             yield f"    with seeded({self._seeds[node]}, device):"
             code = f"    {code}"
         yield annotate(f"    {code}", ", ".join(notes))

@@ -4,6 +4,7 @@ Every graph here is functional: no operator writes to its arguments. A node's me
 tensor, or a list of them), `needs_grad`, and where known `module` and `line`, its origin in the model.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -99,6 +100,15 @@ def is_check(node: Node) -> bool:
 
 def placeholders(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def newest(graph: Graph) -> Node | None:
+    return next(iter(reversed(graph.nodes)), None)
+
+
+def added_since(graph: Graph, last: Node | None) -> list[Node]:
+    """The nodes that follow what was the `newest` of a graph that is being built."""
+    return list(itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)))
 
 
 def results(graph: Graph) -> list[Any]:

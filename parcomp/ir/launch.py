@@ -1,10 +1,11 @@
 """A pass's calls as they run: each node, with what placement and reuse have changed about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Node
 
+from parcomp.ir.exchanges import is_collective
 from parcomp.ir.graph import arguments, is_item, leaves, packet
 from parcomp.ir.operators import is_kernel
 from parcomp.ir.program import Segment
@@ -13,9 +14,10 @@ from parcomp.ir.program import Segment
 @dataclass(frozen=True)
 class Launch:
     node: Node
-    kernel: str | None  # the function in parcomp.kernels, unless this is another library's operator
+    kernel: str | None  # the function in parcomp.kernels, or the exchange; None for another library's
     arguments: dict[str, Any]  # the kernel's
     byproduct: Node | None = None  # a value of forward's that comes as one more result
+    awaited: tuple[Node, ...] = ()  # collectives that must finish before the next call
 
     @property
     def inputs(self) -> list[Node]:
@@ -32,11 +34,29 @@ def launches(segment: Segment, nodes: tuple[Node, ...]) -> list[Launch]:
         if before and before.node in segment.absorbed and nodes is segment.forward:
             given = {name: before.arguments[name] for name in ("x", "weight")}
             found[-1] = Launch(node, "linear_gated", given | {"activation": arguments(node)["activation"]})
+        elif before and _feeds_only_a_gates_derivative(before, node, segment):
+            alone = _kernel(segment, node, None)
+            given = {name: before.arguments[name] for name in ("x", "weight")}
+            given = {"grad": alone.arguments.pop("grad")} | given | alone.arguments
+            del given["gate_up"]
+            found[-1] = Launch(node, "linear_gated_backward_and_output", given, alone.byproduct)
         elif is_kernel(node):
             found.append(_kernel(segment, node, before.node if before else None))
         else:
             found.append(Launch(node, None, {}))
-    return found
+    return _with_waits(found, {*segment.weight_grads.values(), *segment.zeroed})
+
+
+def _with_waits(calls: list[Launch], used_at_once: set[Node]) -> list[Launch]:
+    """A collective is waited for as late as can be: before its first reader, or at the end."""
+    running: list[Node] = []
+    for index, launch in enumerate(calls):
+        running += [launch.node] * is_collective(launch.node)
+        read = calls[index + 1].inputs if running and index + 1 < len(calls) else running
+        if awaited := tuple(x for x in running if x in read or x in used_at_once):
+            calls[index] = replace(launch, awaited=awaited)
+            running = [x for x in running if x not in awaited]
+    return calls
 
 
 def _kernel(segment: Segment, node: Node, before: Node | None) -> Launch:
@@ -50,3 +70,12 @@ def _kernel(segment: Segment, node: Node, before: Node | None) -> Launch:
     if node in segment.byproducts:
         return Launch(node, f"{name}_and_output", given, segment.byproducts[node])
     return Launch(node, name, given)
+
+
+def _feeds_only_a_gates_derivative(linear: Launch, node: Node, segment: Segment) -> bool:
+    """Whether backward recomputes an absorbed linear for nothing but this call, which can absorb it too."""
+    if linear.node not in segment.absorbed or node not in segment.byproducts:
+        return False
+    readers = [user for user in linear.node.users if user in segment.backward]
+    is_gate = arguments(node).get("gate_up") is linear.node and arguments(node)["grad"] is not linear.node
+    return is_gate and readers == [node] and linear.node not in segment.gradients

@@ -16,7 +16,7 @@ ops: Any = torch.ops.parcomp
 _library = torch.library.Library("parcomp", "DEF")
 
 
-def _define(schema: str, result: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> None:
+def define(schema: str, result: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> None:
     """`derivative` takes the context, with the call's `args` and `out` on it, and the results' gradients."""
     name = f"parcomp::{schema.split('(')[0]}"
     _library.define(schema)
@@ -57,20 +57,20 @@ def _linear_derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-_define(
+define(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, bool transposed) -> Tensor",
     lambda x, weight, bias, residual, transposed: _with_width(x, weight.shape[1 if transposed else 0]),
     _linear_derivative,
 )
-_define(
+define(
     "linear_input_grad(Tensor grad, Tensor weight, bool transposed) -> Tensor",
     lambda grad, weight, transposed: _with_width(grad, weight.shape[0 if transposed else 1]),
 )
-_define(
+define(
     "linear_weight_grad(Tensor grad, Tensor x, bool transposed) -> Tensor",
     lambda grad, x, transposed: x.new_empty((grad.shape[-1], x.shape[-1])[:: -1 if transposed else 1]),
 )
-_define("linear_bias_grad(Tensor grad) -> Tensor", lambda grad: grad.new_empty(grad.shape[-1]))
+define("linear_bias_grad(Tensor grad) -> Tensor", lambda grad: grad.new_empty(grad.shape[-1]))
 
 
 def _rms_norm_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
@@ -84,22 +84,22 @@ def _layer_norm_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
     return dx, dw, None if bias is None else db
 
 
-_define(
+define(
     "rms_norm(Tensor x, Tensor weight, float eps, float offset) -> (Tensor, Tensor)",
     lambda x, *_: (_like(x), _per_row(x)),
     _rms_norm_derivative,
 )
-_define(
+define(
     "rms_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor rstd, float offset, bool need_weight,"
     " Tensor? residual) -> (Tensor, Tensor)",
     lambda grad, x, weight, *_: (_like(x), _like(weight)),
 )
-_define(
+define(
     "layer_norm(Tensor x, Tensor weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
     lambda x, *_: (_like(x), _per_row(x), _per_row(x)),
     _layer_norm_derivative,
 )
-_define(
+define(
     "layer_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor mean, Tensor rstd, bool need_weight,"
     " Tensor? residual) -> (Tensor, Tensor, Tensor)",
     lambda grad, x, weight, *_: (_like(x), _like(weight), _like(weight)),
@@ -110,34 +110,34 @@ def _split_heads(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: in
     return tuple(qkv.new_empty((*qkv.shape[:2], n, cos.shape[-1])) for n in (heads, kv_heads, kv_heads))
 
 
-_define(
+define(
     "rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor",
     lambda x, *_: _like(x),
     lambda ctx, grad: (ops.rotary_backward(grad, *ctx.args[1:]),),
 )
-_define("rotary_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor", lambda grad, *_: _like(grad))
-_define(
+define("rotary_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor", lambda grad, *_: _like(grad))
+define(
     "split_rotary(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads) -> (Tensor, Tensor, Tensor)",
     _split_heads,
     lambda ctx, *grads: (ops.split_rotary_backward(*grads, *ctx.args[1:3]),),
 )
-_define(
+define(
     "split_rotary_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor cos, Tensor sin) -> Tensor",
     lambda q, k, *_: q.new_empty((*q.shape[:2], (q.shape[2] + 2 * k.shape[2]) * q.shape[3])),
 )
 
-_define(
+define(
     "gated(Tensor gate_up, str activation) -> Tensor",
     lambda gate_up, _: _with_width(gate_up, gate_up.shape[-1] // 2),
     lambda ctx, grad: (ops.gated_backward(grad, *ctx.args),),
 )
-_define("gated_backward(Tensor grad, Tensor gate_up, str activation) -> Tensor", lambda _, x, a: _like(x))
-_define(
+define("gated_backward(Tensor grad, Tensor gate_up, str activation) -> Tensor", lambda _, x, a: _like(x))
+define(
     "gated_pair(Tensor gate, Tensor up, str activation) -> Tensor",
     lambda gate, *_: _like(gate),
     lambda ctx, grad: ops.gated_pair_backward(grad, *ctx.args),
 )
-_define(
+define(
     "gated_pair_backward(Tensor grad, Tensor gate, Tensor up, str activation) -> (Tensor, Tensor)",
     lambda _, gate, up, activation: (_like(gate), _like(up)),
 )
@@ -151,13 +151,13 @@ def _attention_mask_type(padding: Tensor | None, documents: Tensor | None) -> Te
     return given.new_empty(given.shape, dtype=torch.int32)
 
 
-_define("attention_mask(Tensor? padding, Tensor? documents) -> Tensor", _attention_mask_type)
-_define(
+define("attention_mask(Tensor? padding, Tensor? documents) -> Tensor", _attention_mask_type)
+define(
     f"attention(Tensor q, Tensor k, Tensor v, {_ATTENTION}) -> (Tensor, Tensor, Tensor)",
     lambda q, *_: (_like(q), _per_row(q), q.new_empty((), dtype=torch.int64)),
     lambda ctx, grad, *_: ops.attention_backward(grad, *ctx.args[:3], *ctx.out, *ctx.args[3:]),
 )
-_define(
+define(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor seed,"
     f" {_ATTENTION}) -> (Tensor, Tensor, Tensor)",
     lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)),
@@ -176,17 +176,18 @@ def _loss_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> list[Tensor | None]:
     return [None if arg is None else ops.scale_gradient(kept, scale, arg.dtype) for arg, kept in pairs]
 
 
-_define(
+define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor labels, int ignore_index,"
-    " bool need_input, bool need_weight) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool need_input, bool need_weight, float scale, float softcap, int[]? vocabulary)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _loss_type,
     _loss_derivative,
 )
-_define(
+define(
     "scale_gradient(Tensor gradient, Tensor scale, ScalarType dtype) -> Tensor",
     lambda gradient, scale, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
 )
-_define(
+define(
     "opaque_backward(Tensor grad, Tensor[] inputs, int[] wanted, str operator) -> Tensor[]",
     lambda grad, inputs, wanted, operator: [_like(inputs[i]) for i in wanted],
 )

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 
 from parcomp.ir.graph import placeholders
 from parcomp.ir.sizes import Symbols
-from parcomp.runtime.storage import Storage
+from parcomp.runtime.cuts import Split
+from parcomp.runtime.storage import Slot, Storage
 
 
 class Kind(enum.Enum):
@@ -63,6 +64,7 @@ class Span:
     shape: tuple[int, ...]
     names: tuple[str, ...]  # inside the unit
     shared: bool  # whether another step reads it too
+    split: Split | None = None  # of the parameter, of which the range is then this rank's part
 
     @property
     def stop(self) -> int:
@@ -155,11 +157,22 @@ class Program:
     updates: tuple[tuple[Value, Value], ...]  # an input, and what it holds after the call
     # Set by differentiation: for each output, the parameters (by name) and inputs that its gradient reaches.
     reached: tuple[frozenset[str | Value], ...] = ()
+    report: tuple[str, ...] = ()  # set by partitioning: what it split, and what it did not
+
+    @property
+    def segments(self) -> list[Segment]:
+        return list(dict.fromkeys(step.segment for step in self.steps))
 
     def map_segments(self, change: Callable[[Segment], Segment]) -> "Program":
         """Changes each distinct segment once, so that steps which shared one still do."""
-        changed = {segment: change(segment) for segment in dict.fromkeys(s.segment for s in self.steps)}
+        changed = {segment: change(segment) for segment in self.segments}
         return replace(self, steps=tuple(replace(s, segment=changed[s.segment]) for s in self.steps))
+
+    def slot(self, step: Step, weight: Node) -> Slot:
+        """The parameter that a weight of this step is, until weights are merged."""
+        unit = self.storage.units[step.units[span(weight).unit]]
+        slots = (*unit.trained.slots, *unit.frozen.slots)
+        return next(slot for slot in slots if (unit.name_of(slot),) == span(weight).names)
 
     def parameters_in(self, step: Step, weight: Node) -> list[str]:
         """The trained parameters that a weight of this step covers."""

@@ -11,10 +11,12 @@ from parcomp.ir.program import Program
 
 class Action(enum.Enum):
     GATHER = "gather"  # a unit's weights
-    COMPUTE = "compute"  # a step
+    COMPUTE = "compute"  # a step, or a stretch of one between exchanges
+    EXCHANGE = "exchange"  # one of a step's tensor-parallel collectives
     RELEASE = "release"  # a unit's own memory
     CLAIM = "claim"  # a buffer for a unit's gradient
     REDUCE = "reduce"  # a unit's gradient
+    SUM_COPIES = "sum copies"  # the gradients of weights that several tensor-parallel ranks hold
 
 
 class Phase(enum.Enum):
@@ -39,17 +41,22 @@ class Access:
 class Task:
     action: Action
     phase: Phase
-    subject: int  # a step's index for COMPUTE, else a unit's
+    subject: int  # a step's index for COMPUTE and EXCHANGE, else a unit's
     fills: Access | None = None  # the buffer that this task takes over
     reads: tuple[Access, ...] = ()
     writes: tuple[Access, ...] = ()
+    part: int = 0  # its number among the tasks of its step
+    calls: range = range(0)  # its positions among the step's launches
+    awaits: tuple[int, ...] = ()  # the parts whose results it needs, which are exchanges
 
     @property
     def stream(self) -> str:
-        return self.action.value if self.action in (Action.GATHER, Action.REDUCE) else "compute"
+        return (
+            self.action.value if self.action in (Action.GATHER, Action.REDUCE, Action.EXCHANGE) else "compute"
+        )
 
     def __str__(self) -> str:
-        return f"{self.action.value} {self.subject} in {self.phase.value}"
+        return f"{self.action.value} {self.subject}{f'.{self.part}' * bool(self.part)} in {self.phase.value}"
 
 
 @dataclass(frozen=True)

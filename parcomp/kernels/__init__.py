@@ -15,7 +15,7 @@ from parcomp.kernels.gated import (
 )
 from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward
 from parcomp.kernels.linear import linear, linear_bias_grad, linear_input_grad, linear_weight_grad
-from parcomp.kernels.linear_gated import linear_gated
+from parcomp.kernels.linear_gated import linear_gated, linear_gated_backward_and_output
 from parcomp.kernels.opaque import opaque_backward
 from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward, rms_norm_backward_and_output
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
@@ -36,6 +36,7 @@ __all__ = [
     "linear_bias_grad",
     "linear_cross_entropy",
     "linear_gated",
+    "linear_gated_backward_and_output",
     "linear_input_grad",
     "linear_weight_grad",
     "opaque_backward",

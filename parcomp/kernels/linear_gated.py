@@ -1,7 +1,8 @@
 """A GEMM that applies the gated activation to each tile, so that gate and multiplicand never reach memory.
 
-It serves a forward that keeps neither for backward. Its GEMM is a few percent slower than cuBLAS's, and it
-spares writing both halves and reading them back. It needs Hopper's tensor memory accelerator for that.
+It serves a forward that keeps neither, and a backward that recomputes them. Its GEMM is a few percent slower
+than cuBLAS's, and it spares writing both halves and reading them back. It needs Hopper's tensor memory
+accelerator for that.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from parcomp.kernels.backend import hopper_processors, jit, runs_triton, tl
-from parcomp.kernels.gated import ACTIVATIONS, gated, opening
+from parcomp.kernels.gated import ACTIVATIONS, gated, gated_backward_and_output, opening
 from parcomp.kernels.linear import linear
 from parcomp.kernels.rows import as_matrix, ceil_div
 
@@ -23,11 +24,39 @@ LAUNCH = {"num_warps": 8, "num_stages": 4}
 FEWEST_WAVES, DEEPEST = 4, 8192
 
 
+@jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@jit
+def _store_gradients(
+    gate: tl.tensor,
+    up: tl.tensor,
+    grad: tl.tensor,
+    results: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    y, dgate, dup = results
+    s, slope = opening(gate, ACTIVATION)
+    # Both uses of `grad` come before any store, so that its shared memory is free for the stores.
+    by_up, by_gate = (grad * gate * s).to(y.dtype), (grad * up * (s + gate * slope)).to(y.dtype)
+    output = (gate * s * up).to(y.dtype)
+    dup.store([row, column], by_up)
+    dgate.store([row, column], by_gate)
+    y.store([row, column], output)
+
+
 @jit(do_not_specialize=["rows"])
 def linear_gated_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     y: tl.tensor_descriptor,
+    grad: tl.tensor_descriptor,
+    dgate: tl.tensor_descriptor,
+    dup: tl.tensor_descriptor,
     rows: int,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -37,7 +66,10 @@ def linear_gated_kernel(
     STEP: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """Descriptors read zeros and write nothing past an edge, and do their own addressing in 64 bits."""
+    """Descriptors read zeros and write nothing past an edge, and do their own addressing in 64 bits.
+
+    Forward has no `grad`. Backward takes a tile in two parts, which is what shared memory has room for.
+    """
     across, down = (WIDTH + SIDE - 1) // SIDE, tl.cdiv(rows, SIDE)
     for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
         top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
@@ -47,38 +79,69 @@ def linear_gated_kernel(
         for step in range((DEPTH + STEP - 1) // STEP):
             left = x.load([row, step * STEP])
             total = tl.dot(left, weight.load([0, column, step * STEP]).reshape(2 * SIDE, STEP).T, total)
-        gate, up = tl.split(total.reshape(SIDE, 2, SIDE).permute(0, 2, 1))
-        s, _ = opening(gate, ACTIVATION)
-        y.store([row, column], (gate * s * up).to(y.dtype))
+        gate, up = _halves(total)
+        if grad is None:
+            s, _ = opening(gate, ACTIVATION)
+            y.store([row, column], (gate * s * up).to(y.dtype))
+        else:
+            gates, ups, middle = _halves(gate), _halves(up), column + SIDE // 2
+            first, second = grad.load([row, column]), grad.load([row, middle])
+            _store_gradients(gates[0], ups[0], first, (y, dgate, dup), row, column, ACTIVATION)
+            _store_gradients(gates[1], ups[1], second, (y, dgate, dup), row, middle, ACTIVATION)
 
 
-def launch(x: Tensor, weight: Tensor, activation: str, programs: int) -> Tensor:
+def _run(x: Tensor, weight: Tensor, activation: str, programs: int, y: Tensor, *backward: Tensor) -> None:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     width, depth = len(weight) // 2, x.shape[-1]
-    y = x.new_empty((*x.shape[:-1], width))
+    block = [SIDE, SIDE // 2 if backward else SIDE]
     descriptors = (
         TensorDescriptor.from_tensor(as_matrix(x), [SIDE, STEP]),
         TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, SIDE, STEP]),
-        TensorDescriptor.from_tensor(as_matrix(y), [SIDE, SIDE]),
+        *(TensorDescriptor.from_tensor(as_matrix(tensor), block) for tensor in (y, *backward)),
+        *(() if backward else (None, None, None)),
     )
     sizes = x.numel() // depth, activation, width, depth, programs, SIDE, STEP, BAND
     linear_gated_kernel[(programs,)](*descriptors, *sizes, **LAUNCH)
+
+
+def launch(x: Tensor, weight: Tensor, activation: str, programs: int) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], len(weight) // 2))
+    _run(x, weight, activation, programs, y)
     return y
 
 
-def _suits(x: Tensor, weight: Tensor, processors: int) -> bool:
+def launch_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, activation: str, programs: int, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    y = grad if overwrite else x.new_empty(grad.shape)
+    packed = x.new_empty((*x.shape[:-1], len(weight)))
+    _run(x, weight, activation, programs, y, grad, *as_matrix(packed).chunk(2, 1))
+    return packed, y
+
+
+def _suits(processors: int, x: Tensor, weight: Tensor, *others: Tensor) -> bool:
     width, depth = len(weight) // 2, x.shape[-1]
     if x.dtype != torch.bfloat16 or not 0 < depth <= DEEPEST or depth % 8 or width % 8:
         return False
     rows = x.numel() // depth
     is_large = rows < 2**30 and ceil_div(rows, SIDE) * ceil_div(width, SIDE) >= FEWEST_WAVES * processors
-    return is_large and all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight))
+    return is_large and all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight, *others))
 
 
 def linear_gated(x: Tensor, weight: Tensor, activation: str) -> Tensor:
     """`gated(linear(x, weight), activation)`, in one kernel where that is faster."""
     processors = hopper_processors(x.device) if runs_triton(x) else 0
-    if processors and activation in ACTIVATIONS and _suits(x, weight, processors):
+    if processors and activation in ACTIVATIONS and _suits(processors, x, weight):
         return launch(x, weight, activation, processors)
     return gated(linear(x, weight), activation)
+
+
+def linear_gated_backward_and_output(
+    grad: Tensor, x: Tensor, weight: Tensor, activation: str, overwrite: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`gated_backward_and_output` of a recomputed `linear(x, weight)`, in one kernel where that is faster."""
+    processors = hopper_processors(x.device) if runs_triton(x) else 0
+    if processors and activation in ACTIVATIONS and _suits(processors, x, weight, grad):
+        return launch_backward(grad, x, weight, activation, processors, overwrite)
+    return gated_backward_and_output(grad, linear(x, weight), activation, overwrite)

@@ -1,13 +1,14 @@
 """Lays a model's parameters out in units and flat buffers. This is done once, for all call signatures."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
 from parcomp.ir.graph import packet
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace, parameter_name
+from parcomp.runtime.cuts import Split
 from parcomp.runtime.storage import Flat, Slot, Storage, Unit
 
 # Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
@@ -16,9 +17,17 @@ _ALIGNMENT = 16
 _OUTSIZED = 4
 
 
-def arrange(model: nn.Module, trace: Trace | None, shard: int) -> Storage:
+def arrange(
+    model: nn.Module,
+    trace: Trace | None,
+    shard: int,
+    tp: int = 1,
+    tp_rank: int = 0,
+    splits: Mapping[str, Split] | None = None,
+) -> Storage:
     """Layers come from the module tree. The trace, if there is one, puts units in the order of their use,
     separates what comes before the layers from what comes after, and makes sibling projections adjacent.
+    Of a parameter in `splits`, the storage holds the part of `tp_rank`.
     """
     parameters = dict(model.named_parameters())
     layers = set(_layers(model, ""))
@@ -36,12 +45,10 @@ def arrange(model: nn.Module, trace: Trace | None, shard: int) -> Storage:
     siblings = _siblings(trace) if trace else []
     units = []
     for (name, is_layer), names in members.items():
-        trained, frozen = (
-            _flat({n: parameters[n] for n in names if parameters[n].requires_grad == kind}, siblings, shard)
-            for kind in (True, False)
-        )
+        kinds = ({n: parameters[n] for n in names if parameters[n].requires_grad == k} for k in (True, False))
+        trained, frozen = (_flats(kind, siblings, shard, tp, splits or {})[tp_rank] for kind in kinds)
         units.append(Unit(name, trained, frozen, is_layer))
-    return Storage(tuple(units))
+    return Storage(tuple(units), tp, tp_rank)
 
 
 def enclosing(path: str, layers: set[str] | dict[str, int]) -> str | None:
@@ -87,17 +94,32 @@ def _siblings(trace: Trace) -> list[list[str]]:
     return groups
 
 
-def _flat(parameters: dict[str, nn.Parameter], siblings: Sequence[list[str]], shard: int) -> Flat:
+def _flats(
+    parameters: dict[str, nn.Parameter],
+    siblings: Sequence[list[str]],
+    shard: int,
+    tp: int,
+    splits: Mapping[str, Split],
+) -> list[Flat]:
+    """Each tensor-parallel rank's flat buffer. They have one size, and what several hold has one offset in
+    all of them, so that an element's holders are at the same place in their shard groups.
+    """
     group_of = {name: group for group in reversed(siblings) for name in group}
-    slots: dict[str, Slot] = {}
-    stop = 0
     # Matrices first: siblings that were declared together are then adjacent even without a trace.
-    for first in sorted(parameters, key=lambda name: parameters[name].ndim < 2):
-        for name in group_of.get(first, [first]):
-            if name in parameters and name not in slots:
-                slots[name] = Slot(name, tuple(parameters[name].shape), _round_up(stop, _ALIGNMENT))
-                stop = slots[name].stop
-    return Flat(tuple(slots.values()), _round_up(stop, _ALIGNMENT * shard))
+    firsts = sorted(parameters, key=lambda name: parameters[name].ndim < 2)
+    ordered = dict.fromkeys(name for first in firsts for name in group_of.get(first, [first]))
+    rows: list[list[Slot]] = []
+    stops = [0] * tp
+    for name in (name for name in ordered if name in parameters):
+        whole, split = tuple(parameters[name].shape), splits.get(name)
+        starts = stops if split and not split.cut.overlaps else [max(stops)] * tp
+        shapes = (split.local_shape(whole, rank) if split else whole for rank in range(tp))
+        rows.append(
+            [Slot(name, x, _round_up(n, _ALIGNMENT), split) for x, n in zip(shapes, starts, strict=True)]
+        )
+        stops = [slot.stop for slot in rows[-1]]
+    size = _round_up(max(stops), _ALIGNMENT * shard)
+    return [Flat(tuple(row[rank] for row in rows), size) for rank in range(tp)]
 
 
 def _round_up(n: int, multiple: int) -> int:

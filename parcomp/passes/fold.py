@@ -39,8 +39,8 @@ def fold_layers(trace: Trace, storage: Storage) -> Program:
         spans = {}
         for x in (x for x in read if x in weights):
             unit, trained, slot = weights[x]
-            name = slot.name.removeprefix(storage.units[unit].name + ".")
-            spans[x] = Span(units.index(unit), trained, slot.offset, slot.shape, (name,), readers[x] > 1)
+            place = units.index(unit), trained, slot.offset, slot.shape
+            spans[x] = Span(*place, (storage.units[unit].name_of(slot),), readers[x] > 1, slot.split)
         outputs = [node for node in run if any(user not in inside for user in node.users)]
         key = _structure(run, read, spans, outputs)
         if key not in segments:
@@ -91,7 +91,7 @@ def _structure(run: list[Node], read: list[Node], spans: dict[Node, Span], outpu
     """Text that is equal for two runs exactly when one graph can serve both."""
     position: dict[Node, Any] = {node: f"%{i}" for i, node in enumerate((*read, *run))}
     inputs = [(val(x).shape, val(x).dtype, x.meta["needs_grad"], spans.get(x)) for x in read]
-    calls = [(node.target, map_arg((node.args, node.kwargs), position.__getitem__)) for node in run]
+    calls = [(x.target, map_arg((x.args, x.kwargs), position.__getitem__), x.meta.get("pin")) for x in run]
     return repr((inputs, calls, [position[node] for node in outputs]))
 
 

@@ -27,10 +27,19 @@ def fuse_operators(program: Program, everything: bool) -> Program:
         if everything:
             for rule in (rms_norm, layer_norm, rotary, gated_pair, drop_identity):
                 rewrite(graph, rule)
-            merge_siblings(graph)
-            for rule in (gated, split_rotary, residual):
-                rewrite(graph, rule)
         return replace(segment, outputs=tuple(results(graph)))
+
+    return program.map_segments(fuse)
+
+
+def fuse_projections(program: Program) -> Program:
+    """Merged GEMMs and their readers. These depend on where weights lie, so they come after the split."""
+
+    def fuse(segment: Segment) -> Segment:
+        merge_siblings(segment.graph)
+        for rule in (gated, split_rotary, residual):
+            rewrite(segment.graph, rule)
+        return replace(segment, outputs=tuple(results(segment.graph)))
 
     return program.map_segments(fuse)
 

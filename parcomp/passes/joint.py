@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parcomp.errors import TraceError
-from parcomp.ir.graph import evaluate, placeholders, refusal, schema, val
+from parcomp.ir.graph import added_since, evaluate, newest, placeholders, refusal, schema, val
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Segment
 from parcomp.ir.sizes import Symbols
@@ -62,7 +62,9 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
         tensors = flat[len(sizes) :]
         values = dict(zip(primals, tensors, strict=False))
         bound = dict(zip(sizes, flat, strict=False))
+        traced = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         for node in segment.graph.nodes:
+            last = newest(traced)
             try:
                 if node in opaque:
                     values[node] = _Opaque.apply(node.target, *(values[x] for x in node.args))
@@ -70,6 +72,9 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
                     evaluate([node], values, bound, torch.device("cpu"))
             except Exception as error:
                 raise refusal(node, f"{node.target} fails on it: {error}") from error
+            if node.meta.get("own_seed"):
+                for added in added_since(traced, last):
+                    added.meta["own_seed"] = True
         outputs = [values[x] for x in segment.outputs]
         given = zip(
             (values[seed] for seed in seeds if seed is not None), tensors[len(primals) :], strict=True

@@ -1,11 +1,12 @@
 """Fuses the head with its cross-entropy, so that the logits never exist whole."""
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, call, item, packet, results, val
+from parcomp.ir.graph import arguments, aten, call, inherit, item, packet, results, shape, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same
@@ -29,7 +30,7 @@ def fuse_loss(trace: Trace, drop_logits: bool) -> Trace:
         if any(x in chain for x in kept):
             return None
         output.args = ([None if x in chain else x for x in returned],)
-        return _fused(graph, chain[-1], arguments(node))
+        return _fused(graph, chain, arguments(node))
 
     rewrite(trace.graph, rule)
     return trace
@@ -45,19 +46,43 @@ def _from_head(node: Node) -> list[Node] | None:
     if not plain or val(logits).ndim != 2 or val(given["target"]).dtype != torch.int64:
         return None
     chain = [logits]
-    while packet(link := chain[-1]) is aten.reshape or (
-        packet(link) is aten._to_copy and val(link).dtype == torch.float32
-    ):
+    while _is_passed_through(link := chain[-1]):
         chain.append(link.args[0])
-    is_head = packet(link) is ops.linear and not link.args[4]
+    is_head = packet(link) is ops.linear and not link.args[4] and _bends(chain) is not None
     return chain if is_head and same(val(link).shape[-1:], val(logits).shape[-1:]) else None
 
 
-def _fused(graph: Graph, head: Node, given: dict[str, Any]) -> Node:
+def _is_passed_through(node: Node) -> bool:
+    widens = packet(node) is aten._to_copy and val(node).dtype == torch.float32
+    return widens or packet(node) in (aten.reshape, aten.tanh) or _factor(node) is not None
+
+
+def _factor(node: Node) -> float | None:
+    """The positive number that a node multiplies its argument by, if that is what it does."""
+    number = node.args[-1] if packet(node) in (aten.mul, aten.div) and not node.kwargs else None
+    if not isinstance(number, int | float) or not 0 < number < math.inf:
+        return None
+    return number if packet(node) is aten.mul else 1 / number
+
+
+def _bends(chain: list[Node]) -> tuple[float, float] | None:
+    """The scale and the soft cap, where the chain is `cap * tanh(scale * logits / cap)` or less."""
+    factors = [1.0]
+    for link in reversed(chain):
+        factors[-1] *= _factor(link) or 1.0
+        factors += [1.0] * (packet(link) is aten.tanh)
+    return None if len(factors) > 2 else (math.prod(factors), sum(factors[1:], 0.0))
+
+
+def _fused(graph: Graph, chain: list[Node], given: dict[str, Any]) -> Node:
+    head = chain[-1]
     x, weight, bias = head.args[:3]
     needs = [isinstance(arg, Node) and arg.meta["needs_grad"] for arg in (x, weight, bias)]
-    options = given["ignore_index"], needs[0], needs[1] or needs[2]
-    fused = call(graph, ops.linear_cross_entropy.default, x, weight, bias, given["target"], *options)
+    options = given["ignore_index"], needs[0], needs[1] or needs[2], *(_bends(chain) or ()), None
+    # In the shape of the tokens, so that ranks can split both alike.
+    labels = call(graph, aten.reshape.default, given["target"], shape(x)[:-1])
+    fused = call(graph, ops.linear_cross_entropy.default, x, weight, bias, labels, *options)
+    inherit(fused, head)
     total = item(graph, fused, 0)
     if given["reduction"] == _SUM:
         return total

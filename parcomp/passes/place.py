@@ -57,6 +57,7 @@ def _choose(segment: Segment, policy: Policy) -> dict[Node, Placement]:
         again = (
             node in from_weights
             or is_view(node)
+            or op is ops.all_gather  # Keeping only its part is what makes a layer's memory fall by tp.
             or (policy is Policy.FULL and op is not ops.linear_cross_entropy)
             or (policy is Policy.CHEAP and op in _NEARLY_FREE and not (is_item(node) and node.args[1] != 0))
         )

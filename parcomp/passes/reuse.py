@@ -9,6 +9,7 @@ from itertools import pairwise, zip_longest
 
 from torch.fx import Node
 
+from parcomp.ir.exchanges import is_collective
 from parcomp.ir.graph import arguments, is_item, leaves, packet
 from parcomp.ir.operators import ADD_TO_INPUT, OVERWRITABLE, is_kernel, ops
 from parcomp.ir.program import Program, Segment
@@ -58,8 +59,10 @@ def _may_overwrite(node: Node, last_reader: dict[Node, Node]) -> bool:
 
 
 def _may_alias(reader: Node) -> bool:
-    """Only parcomp's kernels promise that a result is never an argument or a view of one."""
-    return not is_kernel(reader) or packet(reader) is ops.opaque_backward
+    """Only parcomp's kernels promise that a result is never an argument or a view of one. A collective goes
+    on reading its argument after the call.
+    """
+    return not is_kernel(reader) or packet(reader) is ops.opaque_backward or is_collective(reader)
 
 
 def _may_add_residual(norm: Node, linear: Node) -> bool:

@@ -5,13 +5,18 @@ Each call fits its steps between them: a step runs at the turn of the furthest u
 A unit that is read after its turn (a tied embedding, a layer called out of order) gets memory of its own.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import networkx as nx
+from torch.fx import Node
 
-from parcomp.ir.program import Program, Step
+from parcomp.ir.exchanges import is_collective
+from parcomp.ir.launch import Launch, launches
+from parcomp.ir.program import Program, Segment, Step
 from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task, check
 from parcomp.runtime.storage import Storage
 
@@ -71,6 +76,10 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
     def gradient(unit: int) -> Access:
         return Access("gradients", unit, None if unit in late else gradient_turns.get(unit))
 
+    @functools.cache
+    def calls_of(segment: Segment, phase: Phase) -> list[Launch]:
+        return launches(segment, segment.forward if phase is FORWARD else segment.backward)
+
     claimed: set[int] = set()
 
     def claim(units: list[int]) -> Iterator[Task]:
@@ -95,7 +104,29 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
                 written = [step.units[p] for p in step.segment.units_written] if phase is BACKWARD else []
                 yield from claim(written)
                 reads = tuple(map(weights, _read(step, phase)))
-                yield Task(action, phase, index, reads=reads, writes=tuple(map(gradient, written)))
+                task = Task(action, phase, index, reads=reads, writes=tuple(map(gradient, written)))
+                yield from _parts(task, calls_of(step.segment, phase))
+    storage = program.storage
+    if storage.tp > 1 and any(trained and slot.has_copies for _, trained, slot in storage.slots()):
+        yield Task(Action.SUM_COPIES, BACKWARD, -1)
+
+
+def _parts(step: Task, calls: list[Launch]) -> Iterator[Task]:
+    """A step as stretches of computation, which end wherever a collective starts or is waited for."""
+    numbers, start = itertools.count(), 0
+    part_of: dict[Node, int] = {}
+    awaits: tuple[int, ...] = ()
+    for index, launch in enumerate(calls):
+        starts = is_collective(launch.node)
+        if starts or launch.awaited:
+            yield replace(step, part=next(numbers), calls=range(start, index + (not starts)), awaits=awaits)
+            if starts:
+                part = part_of[launch.node] = next(numbers)
+                yield Task(
+                    Action.EXCHANGE, step.phase, step.subject, part=part, calls=range(index, index + 1)
+                )
+            start, awaits = index + 1, tuple(part_of[x] for x in launch.awaited)
+    yield replace(step, part=next(numbers), calls=range(start, len(calls)), awaits=awaits)
 
 
 def _release_after_last_use(tasks: list[Task]) -> list[Task]:
@@ -117,11 +148,17 @@ def _dependencies(tasks: list[Task]) -> "nx.DiGraph[Task]":
     filler: dict[Access, Task] = {}
     last_user: dict[object, Task] = {}
     reducing: list[Task] = []
+    exchanges: dict[int, Task] = {}  # of the present step
     for task in tasks:
         dag.add_node(task)
         edges = [(latest.get("compute"), "issue"), (latest.get(task.stream), "stream")]
         edges += [(filler[access], "data") for access in (*task.reads, *task.writes)]
-        if task.action is Action.REDUCE:
+        edges += [(exchanges[part], "data") for part in task.awaits]
+        if task.action is Action.EXCHANGE:
+            exchanges[task.part] = task
+        elif task.action is Action.SUM_COPIES:
+            edges += [(reduce, "data") for reduce in reducing]
+        elif task.action is Action.REDUCE:
             edges.append((last_user[task.writes[0].buffer], "data"))
             reducing.append(task)
         elif task.action is Action.CLAIM:

@@ -3,13 +3,14 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, Self
 
 from parcomp.errors import PlanError
 from parcomp.plan.files import read_fields
+from parcomp.plan.pins import Pins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class Plan:
     cp: int | Literal["auto"] = 1
     ep: int | Literal["auto"] = 1
     pp: int | Literal["auto"] = 1
+    split: Mapping[str, Literal["none", "column", "row"]] | None = None
     batch: int | None = None
     seq_len: int | None = None
     accumulate: int = 1
@@ -52,6 +54,8 @@ class Plan:
                 # numpy's integers print differently, and ranks compare plans by their text.
                 value = int(value)
                 object.__setattr__(self, field.name, value)
+            elif field.name == "split" and isinstance(value, Mapping):
+                object.__setattr__(self, field.name, Pins(value))
             if value is not None or field.default is not None:
                 _check_value(field.name, value)
 
@@ -114,6 +118,9 @@ _ALLOWED = {
     "cp": _DEGREE,
     "ep": _DEGREE,
     "pp": _DEGREE,
+    "split": _Values(
+        test=lambda value: isinstance(value, Mapping), tested="a mapping such as {'*.mlp': 'none'}"
+    ),
     "batch": _COUNT,
     "seq_len": _COUNT,
     "accumulate": _COUNT,

@@ -1,5 +1,6 @@
 """Settle a plan's `auto` values for one world and model, or refuse it with the values that would hold."""
 
+import math
 from dataclasses import replace
 
 from parcomp.errors import PlanError
@@ -7,7 +8,6 @@ from parcomp.plan.fields import Plan
 
 # Fields with values that a Plan accepts but nothing implements: what is missing, and what works today.
 _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "tp": ("tensor parallelism", (1,)),
     "cp": ("context parallelism", (1,)),
     "ep": ("expert parallelism", (1,)),
     "pp": ("pipeline parallelism", (1,)),
@@ -26,26 +26,35 @@ _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
 
 
 def resolve(
-    plan: Plan, *, world: int, on_gpu: bool, layers: int | None = None, supports_bf16: bool = True
+    plan: Plan,
+    *,
+    world: int,
+    on_gpu: bool,
+    node: int | None = None,
+    layers: int | None = None,
+    heads: int | None = None,
+    supports_bf16: bool = True,
 ) -> Plan:
     """The plan that runs on `world` ranks. Resolving the result again changes nothing.
 
-    `layers` is the model's number of layers, where known. `supports_bf16` describes the GPU.
+    Where known, `node` is the number of ranks on one machine, `layers` the model's number of layers, and
+    `heads` the number of attention heads that it has to deal out. `supports_bf16` describes the GPU.
     """
     _refuse_unbuilt(plan)
+    tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads)
     _check_recompute(plan, layers)
     if on_gpu and not supports_bf16:
         _refuse_bf16(plan)
     plan = replace(
         plan,
-        shard=_shard(plan, world),
+        shard=_shard(plan, world, tp),
         offload="none" if plan.offload == "auto" else plan.offload,
         kernels="triton" if plan.kernels == "auto" else plan.kernels,
         collectives="flat" if plan.collectives == "auto" else plan.collectives,
     )
     if plan.precision == "auto":
         plan = replace(plan, precision="bf16" if on_gpu and supports_bf16 else "fp32")
-    return _split_global_tokens(plan, data_size=world)
+    return _split_global_tokens(plan, data_size=world // tp)
 
 
 def _refuse_unbuilt(plan: Plan) -> None:
@@ -73,16 +82,43 @@ def _refuse_bf16(plan: Plan) -> None:
             raise PlanError(f"{name}='bf16' needs a GPU with bf16, and this one has none. Use {name}='fp32'.")
 
 
-def _shard(plan: Plan, world: int) -> int:
+def tp_degrees(world: int, on_gpu: bool, node: int | None) -> tuple[int, ...]:
+    """Those that the machine allows. On GPUs a group stays inside a node, where the fast links are."""
+    return _divisors(math.gcd(world, node) if on_gpu and node else world)
+
+
+def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None) -> int:
+    works = tuple(n for n in possible if n <= (heads or world))
+    if isinstance(plan.tp, int) and plan.tp in works:
+        return plan.tp
+    if not isinstance(plan.tp, int):
+        cause, otherwise = "needs the cost model, which is not built yet", ""
+    elif world % plan.tp:
+        cause = f"does not divide the world size, {world}"
+        otherwise = f", or start a multiple of {plan.tp} ranks with torchrun"
+    elif plan.tp not in possible:
+        cause, otherwise = "does not divide the ranks of a node, so its groups would cross nodes", ""
+    else:
+        cause = f"is more ranks than the model's attention has heads, {heads}"
+        otherwise = ", or keep attention whole with split={MODULE: 'none'}"
+    raise PlanError(f"tp={plan.tp!r} {cause}. Use tp={_either(works)}{otherwise}.")
+
+
+def _shard(plan: Plan, world: int, tp: int) -> int:
     if plan.shard == "auto":
-        return world
-    if world % plan.shard:
-        divisors = tuple(n for n in range(1, world + 1) if world % n == 0)
+        return world // tp
+    if world % (plan.shard * tp):
+        times = f" times tp={tp}" * (tp > 1)
         raise PlanError(
-            f"shard={plan.shard} does not divide the world size, {world}. Use shard={_either(divisors)}, "
-            f"or start a multiple of {plan.shard} ranks with torchrun."
+            f"shard={plan.shard}{times} does not divide the world size, {world}. Use "
+            f"shard={_either(_divisors(world // tp))}, or start a multiple of {plan.shard * tp} ranks "
+            "with torchrun."
         )
     return plan.shard
+
+
+def _divisors(number: int) -> tuple[int, ...]:
+    return tuple(n for n in range(1, number + 1) if number % n == 0)
 
 
 def _split_global_tokens(plan: Plan, data_size: int) -> Plan:

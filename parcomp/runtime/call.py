@@ -1,6 +1,6 @@
 """Runs a generated program as one node of autograd."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from parcomp.errors import ParcompError
+from parcomp.runtime.draws import shared_draws
+from parcomp.runtime.exchange import Exchange
 from parcomp.runtime.gradients import Gradients
+from parcomp.runtime.sameness import Comparison
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.weights import Weights
 from parcomp.torch_private import will_engine_execute
@@ -29,6 +32,10 @@ class Executable:
     differentiable: tuple[bool, ...]
     # The inputs that the model writes to. Their new values follow the outputs.
     updated: tuple[int, ...]
+    # Under tensor parallelism: what the ranks of a group must agree on, and whether they need a seed.
+    exchanges: str
+    arguments: Mapping[int, str]  # the inputs that the caller gives, and their names
+    draws: bool
 
 
 def run(
@@ -53,8 +60,25 @@ def _running(shards: Shards) -> Iterator[None]:
         try:
             yield
         finally:
-            shards.gather_stream.join()
-            shards.reduce_stream.join()
+            for stream in shards.side_streams:
+                stream.join()
+
+
+def _exchange(shards: Shards) -> list[Exchange]:
+    """What generated code takes as `tp`, if it does."""
+    return [Exchange(shards)] if shards.mesh.tp > 1 else []
+
+
+def _agree(program: Executable, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
+    """Checks that the ranks which share this call were given the same. Returns the source of its seeds."""
+    if shards.mesh.tp == 1:
+        return shards.draw
+    given = {name: inputs[index] for index, name in program.arguments.items()}
+    seed = Comparison(shards.mesh, program.exchanges, given, shards.draw() if program.draws else 0).finish(
+        "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
+        "model.data_rank and not by the process's rank."
+    )
+    return shared_draws(seed, shards.mesh.tp_rank)
 
 
 def _forward(
@@ -67,7 +91,8 @@ def _forward(
     # Backward, and any recomputation in it, must see an updated buffer as this call found it.
     found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
     with _running(shards):
-        results, saved = program.forward(weights, shards.draw, *found, *sizes)
+        draw, tp = _agree(program, shards, inputs), _exchange(shards)
+        results, saved = program.forward(weights, *tp, draw, *found, *sizes)
     count = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[count:], strict=True):
         inputs[index].copy_(value)
@@ -113,10 +138,17 @@ class _Call(torch.autograd.Function):
             for grad, (shape, dtype), wanted in zip(upstream, ctx.types, program.differentiable, strict=True)
             if wanted
         ]
-        grads = Gradients(shards, parameters)
+        grads, tp = Gradients(shards, parameters), _exchange(shards)
         with _running(shards):
-            input_grads = backward(weights, grads, saved, *cotangents, *sizes)
+            sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
+            comparison = Comparison(shards.mesh, "", sent) if tp else None
+            input_grads = backward(weights, *tp, grads, saved, *cotangents, *sizes)
         shards.unsynced = not shards.syncing
+        if comparison:  # Read only now, so that the GPU is never left waiting for the host.
+            comparison.finish(
+                "Compute the same loss from the model's outputs on ranks with one data_rank. The gradients "
+                "that this backward left are wrong."
+            )
         results: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index in inputs:
             results[2 + index] = input_grads[index]

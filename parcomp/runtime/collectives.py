@@ -3,6 +3,8 @@
 Each runs on the current stream. A group of None is this rank alone.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 
@@ -17,13 +19,16 @@ def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup
 
 def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `part` with this rank's slice of the mean of `whole`. `part` may be that slice of `whole`."""
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     if _averages(group):
-        scatter(part, whole, op=dist.ReduceOp.AVG, group=group)
+        _reduce_scatter()(part, whole, op=dist.ReduceOp.AVG, group=group)
     else:
         total = torch.empty_like(part)
-        scatter(total, whole, group=group)
+        reduce_scatter_sum(total, whole, group)
         torch.div(total, group.size(), out=part)
+
+
+def reduce_scatter_sum(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
+    _reduce_scatter()(part, whole, group=group)
 
 
 def all_reduce_mean(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
@@ -43,6 +48,10 @@ def broadcast_from_first(tensor: torch.Tensor, group: Group) -> None:
     if group is not None:
         # As bytes, since no back end carries every dtype that a buffer can have.
         dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=0)
+
+
+def _reduce_scatter() -> Callable[..., object]:
+    return getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def _averages(group: dist.ProcessGroup) -> bool:

@@ -1,7 +1,8 @@
 """Randomness that can be replayed: each random operator runs under a seed of its own, which is saved."""
 
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +16,12 @@ def mix(*parts: int | str | None) -> int:
 def draw(*salt: int | None) -> int:
     """A seed from torch's CPU generator, so `torch.manual_seed` decides it. Salt sets data ranks apart."""
     return mix(int(torch.randint(2**62, (), device="cpu")), *salt)
+
+
+def shared_draws(seed: int, rank: int) -> Callable[..., int]:
+    """Seeds that tensor-parallel ranks agree on, or with `own`, for a split value, that they differ in."""
+    numbers = itertools.count()
+    return lambda own=False: mix(seed, next(numbers), rank if own else None)
 
 
 @contextmanager

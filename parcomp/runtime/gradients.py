@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from parcomp.errors import ParcompError
-from parcomp.runtime import collectives
+from parcomp.runtime import collectives, copies
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.runtime.shards import MASTER_DTYPE, Piece, Shards
 
@@ -28,6 +28,8 @@ class Gradients:
         if self._names and shards.mesh.world.group is not None:
             with shards.reduce_stream.task(_VOTES):
                 collectives.all_reduce_sum(self._votes, shards.mesh.world.group)
+        if shards.mesh.tp > 1:
+            copies.count_once(self._with_copies(), shards.mesh.tp_rank)
 
     def __getitem__(self, unit: int) -> torch.Tensor:
         return self._whole[unit]
@@ -80,6 +82,16 @@ class Gradients:
         """Holds later computation until a unit is reduced, after which its buffer is free."""
         self._shards.reduce_stream.wait(unit)
         del self._whole[unit], self._in_flight[unit]
+
+    def sum_copies(self) -> None:
+        """Completes the reduced gradients of weights that several tensor-parallel ranks hold."""
+        mesh = self._shards.mesh
+        assert mesh.tp_group is not None
+        copies.sum_addends(self._with_copies(), mesh.tp_rank, mesh.tp_group)
+
+    def _with_copies(self) -> list[copies.Gradient]:
+        pieces = (piece for pieces in self._shards.trained for piece in pieces if piece.copied)
+        return [(local, piece.copied) for piece in pieces if (local := self._local(piece)) is not None]
 
     def _is_reached(self, name: str) -> bool:
         return name in self._reached or name in self._reached_anywhere

@@ -12,7 +12,7 @@ from parcomp.errors import PlanError
 from parcomp.runtime.collectives import Group
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, tuple[Group, Group]]]
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], Group]]
 _subgroups = weakref.WeakKeyDictionary()
 
 
@@ -28,16 +28,27 @@ class World:
 
 @dataclass(frozen=True)
 class Mesh:
-    """The world as replicas × shard. Neighbouring ranks share a shard group, so it stays inside a node."""
+    """The world as replicas × shard × tp. The busiest groups are the nearest neighbours, inside a node."""
 
     world: World
     shard: int
+    tp: int
+    tp_group: Group
     shard_group: Group
     replica_group: Group
+    model_group: Group  # shard × tp: the ranks that hold one model between them
+
+    @property
+    def tp_rank(self) -> int:
+        return self.world.rank % self.tp
+
+    @property
+    def data_rank(self) -> int:
+        return self.world.rank // self.tp
 
     @property
     def shard_rank(self) -> int:
-        return self.world.rank % self.shard
+        return self.data_rank % self.shard
 
 
 def join_world() -> World:
@@ -54,18 +65,26 @@ def join_world() -> World:
     return World(dist.get_rank(), size, device, dist.group.WORLD if size > 1 else None)
 
 
-def build_mesh(world: World, shard: int) -> Mesh:
-    if world.group is None or shard == world.size:
-        return Mesh(world, shard, world.group, None)
-    if shard == 1:
-        return Mesh(world, shard, None, world.group)
-    known = _subgroups.setdefault(world.group, {})
-    if shard not in known:
-        ranks = torch.arange(world.size).view(-1, shard)
-        shard_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
-        replica_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
-        known[shard] = shard_group, replica_group
-    return Mesh(world, shard, *known[shard])
+def build_mesh(world: World, shard: int, tp: int) -> Mesh:
+    def group(size: int, stride: int) -> Group:
+        """This rank's group of `size` ranks that are `stride` apart."""
+        if world.group is None or size in (1, world.size):
+            return None if size == 1 else world.group
+        known = _subgroups.setdefault(world.group, {})
+        if (size, stride) not in known:
+            ranks = torch.arange(world.size).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
+            known[size, stride], _ = dist.new_subgroups_by_enumeration(ranks.tolist())
+        return known[size, stride]
+
+    replicas = world.size // (shard * tp)
+    groups = group(tp, 1), group(shard, tp), group(replicas, shard * tp), group(shard * tp, 1)
+    return Mesh(world, shard, tp, *groups)
+
+
+def ranks_in_node() -> int | None:
+    """How many ranks the launcher started on this machine, if it says."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if count.isdigit() else None
 
 
 def _take_gpu() -> torch.device:

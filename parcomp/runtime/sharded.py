@@ -23,7 +23,9 @@ from parcomp.torch_private import (
 
 @dataclass(frozen=True)
 class Ownership:
-    """This rank's boxes of a tensor, of which the ranks of `group` own each element exactly once.
+    """This rank's boxes of a tensor, of which the ranks of `group` count each element exactly once.
+
+    `copies` are those of its boxes that another rank holds too, and counts.
 
     Without a group this rank owns every element, and nothing is ever communicated.
     """
@@ -31,6 +33,16 @@ class Ownership:
     shape: tuple[int, ...]
     boxes: tuple[Box, ...]
     group: dist.ProcessGroup | None
+    copies: tuple[Box, ...] = ()
+
+    @cached_property
+    def counted(self) -> tuple[Box, ...]:
+        return tuple(box for box in self.boxes if box not in self.copies)
+
+    def counted_elements(self, local: torch.Tensor) -> torch.Tensor:
+        if not self.copies:
+            return local
+        return torch.cat([local[:0], *(box.within(local).reshape(-1) for box in self.counted)])
 
     @cached_property
     def local_numel(self) -> int:
@@ -48,7 +60,7 @@ def _refused(name: str) -> Callable[..., Any]:
 
 
 class ShardedTensor(torch.Tensor):
-    """A tensor of the global shape that stores only `local`: the elements of its boxes, end to end.
+    """A tensor of the global shape that stores only `local`: the elements of its boxes.
 
     Elementwise operators and whole-tensor norms work (see sharded_ops). Everything else raises.
     """
@@ -148,9 +160,9 @@ def full(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     ownership = tensor.ownership
     whole = tensor.local.new_zeros(ownership.shape)
-    paste(whole, ownership.boxes, tensor.local)
+    paste(whole, ownership.counted, tensor.local)
     if ownership.group is not None and whole.numel():
-        # Each byte has one owner and is zero elsewhere, so a sum of bytes keeps -0.0 and NaN payloads,
+        # Each byte comes from one rank and is zero elsewhere, so a sum of bytes keeps -0.0 and NaN payloads,
         # and no rank needs to know another's boxes.
         dist.all_reduce(whole.view(-1).view(torch.uint8), group=ownership.group)
     return whole

@@ -137,7 +137,7 @@ def _norms(cls: Sharded, tensors: Sequence[Any], order: float, dtype: torch.dtyp
     """Each tensor's norm as a plain scalar, with one collective for each process group in the list."""
     if not order > 0:
         raise needs_whole(f"A norm of order {order}")
-    parts = [t.local if isinstance(t, cls) else t for t in tensors]
+    parts = [t.ownership.counted_elements(t.local) if isinstance(t, cls) else t for t in tensors]
     members: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
     for at, tensor in enumerate(tensors):
         group = tensor.ownership.group if isinstance(tensor, cls) else None

@@ -1,16 +1,18 @@
 """What a compiled model keeps on one rank: its slices of the weights, and the buffers that layers share."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from parcomp.runtime.boxes import boxes_of_range
+from parcomp.runtime.boxes import Box, boxes_of_range, moved
+from parcomp.runtime.copies import Copied
 from parcomp.runtime.draws import draw
 from parcomp.runtime.mesh import Mesh
 from parcomp.runtime.sharded import Ownership, ShardedTensor
-from parcomp.runtime.storage import Flat, Storage
+from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.runtime.streams import SideStream
 
 MASTER_DTYPE = torch.float32
@@ -31,6 +33,7 @@ class Piece(NamedTuple):
     ownership: Ownership
     start: int
     stop: int
+    copied: tuple[Copied, ...]
 
 
 class Shards:
@@ -39,7 +42,7 @@ class Shards:
     ) -> None:
         self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
         self.device = mesh.world.device
-        self.draw = partial(draw, seed, mesh.world.rank)
+        self.draw = partial(draw, seed, mesh.data_rank)
         self.slices = [
             Flats(
                 torch.zeros(unit.trained.size // mesh.shard, dtype=MASTER_DTYPE, device=self.device),
@@ -60,10 +63,15 @@ class Shards:
         self.gradient_buffers = [
             torch.empty(widest if mesh.shard > 1 else 0, dtype=reduce, device=self.device) for _ in turns
         ]
-        self.gather_stream, self.reduce_stream = SideStream(self.device), SideStream(self.device)
+        self.side_streams = [SideStream(self.device) for _ in range(2 + (mesh.tp > 1))]
+        self.gather_stream, self.reduce_stream = self.side_streams[:2]
 
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
+
+    @property
+    def tensor_stream(self) -> SideStream:
+        return self.side_streams[2]
 
     def gathered_size(self, part: torch.Tensor) -> int:
         """Elements that gathering this slice needs: none where it is whole and ready to compute with."""
@@ -80,8 +88,30 @@ class Shards:
         for slot in flat.slots:
             start, stop = (min(max(end - first, 0), part.numel()) for end in (slot.offset, slot.stop))
             skipped = first + start - slot.offset if stop > start else 0
-            boxes = boxes_of_range(slot.shape, skipped, skipped + stop - start)
-            ownership = Ownership(slot.shape, boxes, self.mesh.shard_group)
+            ownership, copied = self._own(slot, boxes_of_range(slot.shape, skipped, skipped + stop - start))
             parameter = nn.Parameter(ShardedTensor(part[start:stop], ownership), requires_grad=trained)
-            pieces.append(Piece(slot.name, parameter, ownership, start, stop))
+            pieces.append(Piece(slot.name, parameter, ownership, start, stop, copied))
         return pieces
+
+    def _own(self, slot: Slot, boxes: tuple[Box, ...]) -> tuple[Ownership, tuple[Copied, ...]]:
+        """From boxes of the slot to boxes of the parameter. A slot with copies is alike on all ranks."""
+        rank, ranks = self.mesh.tp_rank, range(self.mesh.tp)
+        held = list(_in_whole(slot, boxes, rank, ranks))
+        copies = tuple(box for box, holders in held if holders[0] != rank)
+        ownership = Ownership(slot.whole_shape, tuple(box for box, _ in held), self.mesh.model_group, copies)
+        anyone = (x for other in ranks if slot.has_copies for x in _in_whole(slot, boxes, other, ranks))
+        return ownership, tuple(Copied(*x) for x in dict.fromkeys(anyone) if len(x[1]) > 1)
+
+
+def _in_whole(
+    slot: Slot, boxes: tuple[Box, ...], rank: int, ranks: range
+) -> Iterator[tuple[Box, tuple[int, ...]]]:
+    """Where a rank's boxes of a slot lie in the whole parameter, and which ranks hold each."""
+    if slot.split is None:
+        yield from ((box, tuple(ranks)) for box in boxes)
+        return
+    at = 0
+    for (start, stop), holders in slot.split.cut.runs(rank):
+        parts = (moved(box, slot.split.dim, (at, at + stop - start), start) for box in boxes)
+        yield from ((part, holders) for part in parts if part)
+        at += stop - start

@@ -4,14 +4,28 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from parcomp.runtime.cuts import Split
+
 
 @dataclass(frozen=True)
 class Slot:
-    """One parameter's place in a flat buffer, counted in elements."""
+    """The place in a flat buffer, counted in elements, of a tensor-parallel rank's part of a parameter."""
 
     name: str
     shape: tuple[int, ...]
     offset: int
+    split: Split | None = None  # None where every such rank holds all of it
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        if self.split is None:
+            return self.shape
+        return (*self.shape[: self.split.dim], self.split.cut.size, *self.shape[self.split.dim + 1 :])
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether, under tensor parallelism, some element has several holders."""
+        return self.split is None or self.split.cut.overlaps
 
     @property
     def stop(self) -> int:
@@ -39,12 +53,18 @@ class Unit:
     frozen: Flat
     is_layer: bool
 
+    def name_of(self, slot: Slot) -> str:
+        """A parameter's name inside its layer, which is the same in equal layers."""
+        return slot.name.removeprefix(self.name + ".") if self.is_layer else slot.name
+
 
 @dataclass(frozen=True)
 class Storage:
-    """All units in the order in which forward gathers them. Fixed by `compile`, and equal on all ranks."""
+    """All units in the order in which forward gathers them. Fixed by `compile`, alike on all data ranks."""
 
     units: tuple[Unit, ...]
+    tp: int = 1
+    tp_rank: int = 0
 
     def slots(self) -> Iterator[tuple[int, bool, Slot]]:
         """Every parameter as (index of its unit, whether it is trained, its slot)."""

@@ -73,7 +73,7 @@ def fit_split(plan: Plan, modules: Collection[str], kept: Collection[str], note:
     def matches(pattern: str, names: Collection[str]) -> bool:
         return any(fnmatchcase(name, pattern) for name in names)
 
-    split = dict(getattr(plan, "split", None) or {})
+    split = dict(plan.split or {})
     lost = [pattern for pattern in split if matches(pattern, modules) and not matches(pattern, kept)]
     for pattern in lost:
         note(f"split {pattern!r} is left out: the shrunk model has no such module.")

@@ -31,7 +31,8 @@ def call_every_operator(batch, length):
     kernels.gated_backward_and_output(kernels.gated(gate_up, "silu"), gate_up, "silu")
     if triton.runtime.driver.active.get_current_target().arch == 90:
         for activation in ACTIVATIONS:
-            kernel_module("linear_gated").launch(new(batch, length, 512), new(2000, 512), activation, 132)
+            module, arguments = kernel_module("linear_gated"), (new(batch, length, 512), new(2000, 512))
+            module.launch_backward(module.launch(*arguments, activation, 132), *arguments, activation, 132)
     table = new(1, length, 64)
     q, k, v = kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8)
     kernels.split_rotary(new(batch, length, 48 * 64), table, table, 32, 8, overwrite=True)

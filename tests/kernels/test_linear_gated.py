@@ -14,6 +14,7 @@ from tests.kernels.oracle import (
     assert_rounds,
     kernel_module,
     plain_gated,
+    with_gradients,
 )
 
 module = kernel_module("linear_gated")
@@ -25,6 +26,18 @@ on_hopper = pytest.mark.skipif(
 
 def plain(x, weight, activation="silu"):
     return plain_gated(x.float() @ weight.float().T, activation)
+
+
+def assert_backward_rounds(make, x, weight, activation):
+    grad = make(len(x), len(weight) // 2)
+    y, (packed,) = with_gradients(
+        lambda both: plain_gated(both, activation), [x.float() @ weight.float().T], [grad]
+    )
+    for given, overwrite in (grad, False), (grad.clone(), True):
+        results = module.launch_backward(given, x, weight, activation, 5, overwrite)
+        assert_rounds(results[0], packed, make.dtype)
+        assert_rounds(results[1], y, make.dtype)
+        assert (results[1] is given) == overwrite
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -51,6 +64,7 @@ def test_kernel_matches_in_the_interpreter(sizes, activation, monkeypatch):
     (rows, width, depth), make = sizes, Inputs("cpu", torch.float32)
     x, weight = make(rows, depth), make(2 * width, depth, scale=depth**-0.5)
     assert_rounds(module.launch(x, weight, activation, 5), plain(x, weight, activation), torch.float32)
+    assert_backward_rounds(make, x, weight, activation)
 
 
 @pytest.mark.gpu
@@ -60,6 +74,7 @@ def test_kernel_matches(sizes, activation):
     (rows, width, depth), make = sizes, Inputs("cuda", BF16)
     x, weight = make(rows, depth), make(2 * width, depth, scale=depth**-0.5)
     assert_rounds(module.launch(x, weight, activation, 5), plain(x, weight, activation), BF16)
+    assert_backward_rounds(make, x, weight, activation)
     make.assert_unchanged()
 
 
@@ -75,3 +90,8 @@ def test_large_calls_take_the_kernel_and_reach_the_last_rows(rows, width, depth)
     assert launch.called
     for last in (4100, 1):
         assert_near(y[-last:], plain(x[-last:], weight), BF16, BF16)
+    grad = torch.randn_like(y)
+    _, (expected,) = with_gradients(plain_gated, [x[-4100:].float() @ weight.float().T], [grad[-4100:]])
+    packed, again = kernels.linear_gated_backward_and_output(grad, x, weight, "silu", overwrite=True)
+    assert_rounds(packed[-4100:], expected, BF16)
+    assert torch.equal(again, y)

@@ -12,7 +12,7 @@ from tests.lowering import lower, source
 from tests.models import tiny
 from tests.oracle import compare, compare_gradients, gradients
 
-SAVINGS = ("overwrite=True", "add_to_input=", "_and_output(", "linear_gated(")
+SAVINGS = ("overwrite=True", "add_to_input=", "_and_output(", "linear_gated(", "linear_gated_backward")
 
 
 def counts(code, function):
@@ -23,9 +23,9 @@ def counts(code, function):
 @pytest.mark.parametrize(
     ("recompute", "forward", "backward"),
     [
-        ("none", [1, 1, 0, 0], [1, 0, 0, 0]),
-        ("auto", [1, 1, 0, 0], [1, 0, 3, 0]),
-        ("full", [2, 1, 0, 1], [2, 1, 1, 0]),
+        ("none", [1, 1, 0, 0, 0], [1, 0, 0, 0, 0]),
+        ("auto", [1, 1, 0, 0, 0], [1, 0, 3, 0, 0]),
+        ("full", [2, 1, 0, 1, 0], [2, 1, 1, 0, 1]),
     ],
 )
 def test_a_llama_layer_gets_each_saving(recompute, forward, backward):

@@ -99,7 +99,8 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *itertools.product(["tp", "cp", "ep", "pp"], [2, "auto"]),
+        *itertools.product(["cp", "ep", "pp"], [2, "auto"]),
+        ("tp", "auto"),
         *itertools.product(["offload"], ["activations", "optimizer", "all"]),
         ("microbatches", 1),
         ("memory", "38GiB"),
@@ -116,3 +117,14 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
 def test_what_is_not_built_is_refused_not_ignored(field, value):
     with pytest.raises(PlanError, match=f"{field}={value!r} .* not built yet. (Use|Leave) {field}"):
         on_cpus(**{field: value})
+
+
+def test_tp_takes_its_ranks_from_the_data_ranks():
+    plan = resolve(Plan(tp=2, seq_len=16, global_tokens=256), world=8, on_gpu=False)
+    assert (plan.shard, plan.batch) == (4, 4)
+
+
+def test_tp_stays_inside_a_node_of_gpus():
+    assert resolve(Plan(tp=8), world=32, on_gpu=True, node=8).shard == 4
+    with pytest.raises(PlanError, match=r"tp=16 .* would cross nodes\. Use tp=1, 2 or 4\."):
+        resolve(Plan(tp=16), world=32, on_gpu=True, node=8, heads=6)

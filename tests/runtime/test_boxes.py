@@ -24,8 +24,9 @@ def test_every_range_is_covered_in_order_by_few_boxes(shape):
 
 
 def test_whole_rows_make_one_box():
-    assert boxes_of_range((5, 4), 3, 18) == (Box((0, 3), (1, 1)), Box((1, 0), (3, 4)), Box((4, 0), (1, 2)))
-    assert boxes_of_range(torch.Size([5, 4]), 0, 20) == (Box((0, 0), (5, 4)),)
+    boxes = [(box.offsets, box.sizes) for box in boxes_of_range((5, 4), 3, 18)]
+    assert boxes == [((0, 3), (1, 1)), ((1, 0), (3, 4)), ((4, 0), (1, 2))]
+    assert boxes_of_range(torch.Size([5, 4]), 0, 20) == (Box((0, 0), (5, 4), 0, (4, 1)),)
 
 
 @pytest.mark.parametrize(("start", "stop"), [(-1, 2), (3, 2), (0, 13)])

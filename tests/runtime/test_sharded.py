@@ -196,7 +196,8 @@ def check_full_is_bit_exact():
 
 def check_boxes_need_not_be_a_flat_range():
     columns = range(dist.get_rank(), 4, dist.get_world_size())
-    ownership = Ownership((3, 4), tuple(Box((0, at), (3, 1)) for at in columns), dist.group.WORLD)
+    boxes = tuple(Box((0, at), (3, 1), i, (len(columns), 1)) for i, at in enumerate(columns))
+    ownership = Ownership((3, 4), boxes, dist.group.WORLD)
     tensor = ShardedTensor(cut(WHOLE, ownership.boxes).clone(), ownership)
     assert torch.equal(full(tensor + WHOLE.flip(0)), WHOLE + WHOLE.flip(0))
 
