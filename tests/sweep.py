@@ -68,7 +68,7 @@ TINY_OVERRIDES = {
 }
 # A scan is traced step by step, which is slow, and these have one kind of layer.
 TINY_OVERRIDES |= {
-    family: {"num_hidden_layers": 1} for family in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "rwkv")
+    family: {"num_hidden_layers": 1} for family in ("falcon_h1", "falcon_mamba", "mamba", "mamba2")
 }
 # Their loss is not defined on text alone.
 NEED_IMAGES = {"git"}
