@@ -27,7 +27,8 @@ from tests.training.watching import COLLECTIVES, wrapping
 GEMMS = ("linear", "linear_input_grad", "linear_weight_grad", "linear_cross_entropy")
 
 # Cycles to wait before and after each call: a collective is held for about 10 ms and a GEMM for about 1 ms,
-# so that either side can fall more than a whole layer behind the other.
+# so that either side can fall more than a whole layer behind the other. The first two also hold back the
+# stream of tensor-parallel collectives.
 DELAYS = {
     "gather": ("torch.distributed", COLLECTIVES["gather"], 16_000_000),
     "reduce": ("torch.distributed", COLLECTIVES["reduce_scatter"] + COLLECTIVES["all_reduce"], 16_000_000),
@@ -108,16 +109,16 @@ def check_in_bf16(trial, seed, delay):
     trial.check_bf16_gradients(two_steps(seed, "cpu")[1])
 
 
-def six_layers(tied=False, **plan):
-    """Enough layers for each weight and gradient buffer to be used three times."""
-    return Trial(tiny(layers=6, tie_word_embeddings=tied), **plan)
+def deep_trial(family="llama", layers=6, tied=False, **plan):
+    """Six layers use each weight and gradient buffer three times."""
+    return Trial(tiny(family, layers=layers, tie_word_embeddings=tied), **plan)
 
 
 def check_under_every_delay(shard, precision, **options):
-    trial = six_layers(shard=shard, precision=precision, **options)
+    trial = deep_trial(shard=shard, precision=precision, **options)
     check = check_in_fp32 if precision == "fp32" else check_in_bf16
     check(trial, 0, contextlib.nullcontext())  # also traces and builds kernels, which would absorb a delay
-    in_use = {"gather": shard > 1, "reduce": trial.size > 1, "compute": True}
+    in_use = {"gather": shard > 1 or "tp" in options, "reduce": dist.get_world_size() > 1, "compute": True}
     for seed, stream in enumerate(filter(in_use.get, DELAYS), start=1):
         try:
             check(trial, 100 * seed, delayed(stream))

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.gpu.races import check_in_fp32, check_under_every_delay, delayed, six_layers
+from tests.gpu.races import check_in_fp32, check_under_every_delay, deep_trial, delayed
 from tests.oracle import Mismatch
 from tests.ranks import on_ranks
 
@@ -30,7 +30,7 @@ def test_training_matches_under_every_delay(world, shard, precision, recompute, 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="a CPU has no streams to race")
 @on_ranks(2, pool="gpu_ranks")
 def test_the_delays_expose_streams_that_do_not_wait():
-    trial = six_layers(shard=2, precision="fp32", recompute="none")
+    trial = deep_trial(shard=2, precision="fp32", recompute="none")
     check_in_fp32(trial, 0, contextlib.nullcontext())
 
     @contextlib.contextmanager

@@ -182,18 +182,23 @@ class Dropping(OnVectors):
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
-@on_ranks(4)
-def test_masks_agree_where_values_are_replicated_and_differ_where_they_are_split(recompute):
+def test_masks_agree_where_values_are_replicated_and_differ_where_they_are_split(ranks, recompute):
+    ranks.run(4, check_masks, recompute)
+
+
+def check_masks(recompute):
     x = torch.randn(128, 32)
     pins = {"*.up": "column", "*.down": "row"}
-    trial = Trial(build(Dropping), example=(x,), shard=2, tp=2, recompute=recompute, split=pins)
+    trial = Trial(
+        build(Dropping), example=(x,), shard=2, tp=2, recompute=recompute, split=pins, precision="fp32"
+    )
     torch.manual_seed(dist.get_rank())  # Ranks of one group need no common seed.
     output, masks = trial.model(x)
     backward_through(output)
     assert trial.model.generated_code.count("= draw(own=True)") == 2
     assert trial.model.generated_code.count("= draw()") == 1
 
-    everyone = from_every_rank([output.detach(), *masks])
+    everyone = from_every_rank([tensor.detach().cpu() for tensor in (output, *masks)])
     assert all(torch.equal(a, b) for rank in (0, 2) for a, b in zip(*everyone[rank : rank + 2], strict=True))
     trial.oracle.run(lambda model, rank: backward_through(model(x, everyone[2 * rank][1:])[0]))
     trial.check_gradients()

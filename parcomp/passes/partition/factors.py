@@ -131,7 +131,7 @@ class _Bound:
     def of(cls, rule: FactorRule, node: Node) -> "_Bound | None":
         factors = rule.factors(node)
         try:
-            return factors and cls._fit(rule, factors, node)
+            return None if factors is None else cls._fit(rule, factors, node)
         except _Misfit as cause:
             if rule.is_users:
                 raise PlanError(
