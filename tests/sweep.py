@@ -32,6 +32,7 @@ MATCH, REFUSED, CRASHED, WRONG, NOT_RUNNABLE = OUTCOMES = (
 )
 MOST_PARAMETERS = 20_000_000
 TIMEOUT = 600.0
+MODELS_PER_WORKER = 50  # after which it starts anew, since its memory grows with each
 # A composite config that makes the same model as its text part is left out.
 FAMILIES = [family for family, name in CLASSES.items() if CLASSES.get(f"{family}_text") != name]
 
@@ -266,7 +267,9 @@ def main():
             parser.error(f"transformers has no causal language model of type {', '.join(unknown)}")
 
     with Ranks(timeout=TIMEOUT) as ranks:
-        for family in families:
+        for index, family in enumerate(families):
+            if index % MODELS_PER_WORKER == 0:
+                ranks.stop()
             result = results[family] = judge(ranks, family, plan, options.one_trace)
             print(f"{family}: {result['outcome']} ({result['seconds']} s) {result['cause']}", file=sys.stderr)
             if options.json:  # replaced whole, so that an interrupted run leaves a file to resume from
