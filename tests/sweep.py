@@ -26,6 +26,7 @@ from parcomp.verify.shrink import shrink
 from tests.models import IGNORED, randomise, tokens
 from tests.oracle import Mismatch, Oracle, Trial, compare, flatten, gradients
 from tests.ranks import Ranks
+from tests.training.watching import percentage_split
 
 MATCH, REFUSED, CRASHED, WRONG, NOT_RUNNABLE = OUTCOMES = (
     *("match", "refused", "crashed", "SILENTLY WRONG", "not runnable"),
@@ -141,7 +142,7 @@ def check_runs(model):
 
 
 def try_family(family, plan, one_trace):
-    """Runs on every rank. Returns a note on the match, if it needs one."""
+    """Runs on every rank. Returns a note on the match if it needs one, and the percentage of weights split."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     try:
@@ -162,7 +163,7 @@ def try_family(family, plan, one_trace):
         except Mismatch:
             check_in_float64(trial, step)
             note = "a small gradient that cancels is as near to float64's as the unmodified model's is"
-    return note
+    return note, percentage_split(trial.model) if "tp" in plan else None
 
 
 def check_in_float64(trial, step):
@@ -200,9 +201,9 @@ def summary(error):
 
 def judge(ranks, family, plan, one_trace):
     start = time.monotonic()
-    outcome, cause, details = MATCH, "", ""
+    outcome, cause, details, split = MATCH, "", "", None
     try:
-        cause, *_ = ranks.run(plan["shard"] * plan.get("tp", 1), try_family, family, plan, one_trace)
+        (cause, split), *_ = ranks.run(plan["shard"] * plan.get("tp", 1), try_family, family, plan, one_trace)
     except Exception as error:
         known = {NotRunnableError: NOT_RUNNABLE, Mismatch: WRONG, parcomp.ParcompError: REFUSED}
         outcome = next((name for kind, name in known.items() if isinstance(error, kind)), CRASHED)
@@ -211,6 +212,7 @@ def judge(ranks, family, plan, one_trace):
     return {
         "outcome": outcome,
         "cause": cause,
+        "split": split,
         "seconds": round(time.monotonic() - start, 1),
         "details": details,
     }
@@ -234,6 +236,9 @@ def report(title, results):
     for outcome in OUTCOMES:
         for kind, families in sorted(groups[outcome].items(), key=lambda entry: -len(entry[1])):
             lines.append(f"| {outcome} | {kind} | {', '.join(families)} |")
+    if splits := {family: x["split"] for family, x in results.items() if x["split"] is not None}:
+        less = ", ".join(f"{family} ({split:.0f}%)" for family, split in splits.items() if split < 90)
+        lines += ["", f"Under 90% of the weights are split in: {less or 'none'}."]
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.oracle import Trial
 from tests.ranks import ROOT
+from tests.training.watching import percentage_split
 from tests.zoo import ZOO
 
 PAGE = ROOT / "docs" / "models.md"
@@ -28,10 +29,9 @@ def cell(name, plan):
     if "tp" not in plan:
         return "matches"
     code = trial.model.generated_code
-    split = float(re.search(r"([\d.]+)% of the weights are split", code)[1])
     layers = re.findall(r"def layer(?:_\d+)?_forward.*?\n\n\n", code, re.DOTALL)
     collectives = max(len(re.findall(r"tp\.(all_gather|reduce_scatter|all_reduce)", text)) for text in layers)
-    return f"matches; {int(split)}% split, {collectives} collectives"
+    return f"matches; {int(percentage_split(trial.model))}% split, {collectives} collectives"
 
 
 @pytest.mark.filterwarnings("ignore:parcomp runs this model's own")

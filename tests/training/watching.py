@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import re
 from unittest import mock
 
 import torch
@@ -68,3 +69,8 @@ def from_every_rank(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def percentage_split(model):
+    """Of the weights, by tensor parallelism."""
+    return float(re.search(r"([\d.]+)% of the weights are split", model.generated_code)[1])

@@ -32,6 +32,7 @@ _KEPT = 3.0  # for each byte between layers, which backward keeps under every pl
 _REORDERED = 0.25  # more, for a collective whose parts are not end to end in the whole
 # In typical activations: starting a collective, and taking a part of a whole.
 _LATENCY, _LOCAL = 0.125, 0.002
+_FEW_ROWS = 64
 _NOMINAL = 128  # what every varying size counts as, so that the choice never depends on a call
 
 Indicator = Mapping[Layout, list[int]]  # the variables of which one is 1 if a value has that layout
@@ -62,13 +63,11 @@ def _bytes(value: Node) -> float:
 
 
 def _narrowest(node: Node) -> float:
-    """The bytes of a product's smaller side. A look-up is a product with one-hot rows."""
+    """The bytes of a product's smaller side. A table of a few rows, as of token types, counts as thin."""
     ports = (x for x in (*operands(node), *outputs(node)) if not weights_behind(x) and val(x).ndim)
     smallest = min((_bytes(x) for x in ports if val(x).is_floating_point()), default=0.0)
-    if packet(node) is aten.embedding:
-        rows, width = val(node.args[0]).shape
-        return smallest * min(1.0, int(rows) / int(width))
-    return smallest
+    rows = int(val(node.args[0]).shape[0]) if packet(node) is aten.embedding else _FEW_ROWS
+    return smallest * min(1.0, rows / _FEW_ROWS)
 
 
 def _is_in_order(layout: Layout) -> bool:
