@@ -6,8 +6,9 @@ import torch.distributed as dist
 
 import parcomp
 from tests.models import VOCAB, on_meta, packed, padded, ragged, tiny, tokens, with_lora, with_prompt
-from tests.oracle import Trial, accumulate, compare, one_batch, two_live_calls, weights
+from tests.oracle import Trial, accumulate, compare, compare_gradients, one_batch, two_live_calls, weights
 from tests.ranks import on_ranks
+from tests.training.test_dropout import GPT2_DROPOUT, seeded_steps
 from tests.training.watching import from_every_rank, traces
 
 # As the documented loop calls, so that `compile`'s trace serves it.
@@ -31,6 +32,9 @@ def test_q_norm_gets_the_summed_gradient_and_its_copies_stay_identical():
     assert traced.call_count == 0
     for name in ("model.layers.0.self_attn.q_norm.weight", "model.norm.weight"):
         check_copies_are_identical(trial.model, optimizer, name)
+    trial.check(
+        lambda model, _: model(**with_prompt(tokens(0), [11] * 3), num_items_in_batch=1.0).loss.backward()
+    )
 
 
 @on_ranks(4)
@@ -135,6 +139,22 @@ def test_every_kind_of_call():
         trial.check(one_batch(tokens, rows=rows, length=length))
     with pytest.raises(RuntimeError, match=r"a token is outside \[0, 127\)"):
         trial.model(**tokens(0) | {"input_ids": torch.full((3, 11), VOCAB)})
+
+
+@on_ranks(4)
+def test_dropout_is_replayed_shared_by_a_group_and_different_between_data_ranks():
+    seen = []
+    for recompute in ("none", "full"):
+        plan = parcomp.Plan(shard=2, tp=2, recompute=recompute)
+        model = parcomp.compile(tiny("gpt2", layers=1, **GPT2_DROPOUT), plan)
+        seen.append(seeded_steps(model, dist.get_rank()))
+        # On the embeddings, the heads and both residuals: all of them split.
+        assert model.generated_code.count("= draw(own=True)") == 4
+    compare("losses", *({"loss": losses} for losses, _ in seen))
+    compare_gradients(*(grads for _, grads in seen))
+    losses = from_every_rank(seen[0][0])
+    assert torch.equal(losses[0], losses[1]) and torch.equal(losses[2], losses[3])
+    assert len(torch.cat(losses).unique()) == 4
 
 
 @on_ranks(2)
