@@ -10,23 +10,22 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
-from torch.fx import Node
 
 from parcomp import pipeline
 from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, load
-from parcomp.ir.exchanges import communicates, is_collective
-from parcomp.ir.graph import packet, results, shape, val
-from parcomp.ir.operators import is_random, ops
+from parcomp.ir import digests
+from parcomp.ir.graph import results
+from parcomp.ir.operators import is_random
 from parcomp.ir.program import Kind, Program, Source, Trace
 from parcomp.ir.schedule import Schedule
-from parcomp.ir.sizes import Dimension, Size
+from parcomp.ir.sizes import Dimension
 from parcomp.passes.labels import Counter, label_counter
 from parcomp.passes.silence import silence
 from parcomp.plan import Plan
 from parcomp.runtime.call import Executable
-from parcomp.runtime.draws import mix
 from parcomp.runtime.mesh import World
+from parcomp.runtime.sameness import Shared
 from parcomp.runtime.storage import Storage
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
@@ -97,7 +96,7 @@ def build_variant(
         shown = ("shard", *["tp"] * (plan.tp != 1), "precision", "recompute", "kernels")
         choices = ", ".join(f"{field}={getattr(plan, field)}" for field in shown)
         title = f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
-        executable = _executable(schedule, title, device)
+        executable = _executable(schedule, title, device, _shared(trace, schedule.program))
         sources = tuple(value.source for value in schedule.program.inputs if value.source)
         constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
     varying = {(d.input, d.dim) for d in trace.symbols.dimensions}
@@ -123,7 +122,7 @@ def build_variant(
     )
 
 
-def _executable(schedule: Schedule, title: str, device: torch.device) -> Executable:
+def _executable(schedule: Schedule, title: str, device: torch.device, shared: Shared | None) -> Executable:
     program = schedule.program
     source = emit(schedule, title, device.type)
     module = load(source)
@@ -147,30 +146,18 @@ def _executable(schedule: Schedule, title: str, device: torch.device) -> Executa
         ),
         differentiable=differentiable(program),
         updated=tuple(program.inputs.index(target) for target, _ in program.updates),
-        exchanges=_exchanges(program),
-        arguments=_arguments(program),
-        draws=any(is_random(node) for segment in program.segments for node in segment.forward),
+        shared=shared,
     )
 
 
-def _exchanges(program: Program) -> str:
-    """The tensor-parallel collectives in order, in words that are the same on every rank of a group."""
-
-    def describe(node: Node) -> str:
-        whole = node if packet(node) is ops.all_gather else node.all_input_nodes[0]
-        sizes = [program.symbols.source(n) if isinstance(n, Size) else n for n in shape(whole)]
-        return f"{packet(node)} {val(whole).dtype} {sizes} {node.args[2:] * is_collective(node)}"
-
-    described = {
-        segment: [describe(node) for node in (*segment.forward, *segment.backward) if communicates(node)]
-        for segment in program.segments
-    }
-    return str(
-        mix(*(text for step in program.steps for text in described[step.segment]), any(program.reached))
-    )
-
-
-def _arguments(program: Program) -> dict[int, str]:
+def _shared(trace: Trace, program: Program) -> Shared | None:
+    if program.storage.tp == 1:
+        return None
     given = {i: x.source for i, x in enumerate(program.inputs) if x.source and x.source.kind is Kind.INPUT}
     counts = collections.Counter(source.name for source in given.values())
-    return {i: x.name if counts[x.name] == 1 else f"{x.name} (tensor {x.index})" for i, x in given.items()}
+    return Shared(
+        trace=digests.of_trace(trace),
+        exchanges=digests.of_exchanges(program),
+        arguments={i: x.name + f" (tensor {x.index})" * (counts[x.name] > 1) for i, x in given.items()},
+        draws=any(is_random(node) for segment in program.segments for node in segment.forward),
+    )

@@ -142,7 +142,7 @@ def check_runs(model):
 
 
 def try_family(family, plan, one_trace):
-    """Runs on every rank. Returns a note on the match if it needs one, and the percentage of weights split."""
+    """Runs on every rank. Returns a note on the match if it needs one, and the percentage that is split."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     try:

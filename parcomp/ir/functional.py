@@ -160,6 +160,9 @@ class _Rewriter:
             return env[out]
         if schema(old) is not None and schema(old).is_mutable:
             target = writes.out_of_place(old)
+            # Export leaves out an argument that has its default, which the twin may lack: `bernoulli_(0.5)`.
+            omitted = [*zip(schema(old).arguments, target._schema.arguments, strict=True)][len(args) :]
+            kwargs = {b.name: a.default_value for a, b in omitted if not b.has_default_value()} | kwargs
             if torch.Tag.inplace_view in old.target.tags:  # type: ignore[union-attr]
                 return _Alias(self.copy(old, target, args, kwargs), first)
             self.write(old, first, writes.new_value(self.graph, target, args, kwargs))

@@ -40,7 +40,9 @@ def val(node: Any) -> Any:
 
 
 def inherit(new: Node, old: Node) -> None:
-    new.meta.update({key: old.meta[key] for key in _INHERITED if key in old.meta})
+    """A pin that the new node has already came from the matrix that it reads, and stays."""
+    kept = new.meta.keys() & {"pin"}
+    new.meta.update({key: old.meta[key] for key in _INHERITED if key in old.meta and key not in kept})
 
 
 def shape(node: Any) -> list[Any]:

@@ -65,6 +65,7 @@ class Span:
     names: tuple[str, ...]  # inside the unit
     shared: bool  # whether another step reads it too
     split: Split | None = None  # of the parameter, of which the range is then this rank's part
+    abuts: bool = True  # whether it follows its neighbour with no gap on every tensor-parallel rank
 
     @property
     def stop(self) -> int:

@@ -114,9 +114,8 @@ def _flats(
         whole, split = tuple(parameters[name].shape), splits.get(name)
         starts = stops if split and not split.cut.overlaps else [max(stops)] * tp
         shapes = (split.local_shape(whole, rank) if split else whole for rank in range(tp))
-        rows.append(
-            [Slot(name, x, _round_up(n, _ALIGNMENT), split) for x, n in zip(shapes, starts, strict=True)]
-        )
+        offsets = [_round_up(n, _ALIGNMENT) for n in starts]
+        rows.append([Slot(name, x, n, split, offsets == stops) for x, n in zip(shapes, offsets, strict=True)])
         stops = [slot.stop for slot in rows[-1]]
     size = _round_up(max(stops), _ALIGNMENT * shard)
     return [Flat(tuple(row[rank] for row in rows), size) for rank in range(tp)]

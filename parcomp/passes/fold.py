@@ -40,7 +40,8 @@ def fold_layers(trace: Trace, storage: Storage) -> Program:
         for x in (x for x in read if x in weights):
             unit, trained, slot = weights[x]
             place = units.index(unit), trained, slot.offset, slot.shape
-            spans[x] = Span(*place, (storage.units[unit].name_of(slot),), readers[x] > 1, slot.split)
+            known_as = (storage.units[unit].name_of(slot),)
+            spans[x] = Span(*place, known_as, readers[x] > 1, slot.split, slot.abuts)
         outputs = [node for node in run if any(user not in inside for user in node.users)]
         key = _structure(run, read, spans, outputs)
         if key not in segments:

@@ -48,9 +48,11 @@ def _position(weight: Any) -> tuple[int, bool, int]:
 
 
 def _follows(first: Any, second: Any) -> bool:
+    """On every tensor-parallel rank, since a merge changes the order of backward's collectives."""
     if first is None or second is None:
         return first is second
-    return _position(second) == (span(first).unit, span(first).trained, span(first).stop)
+    end = span(first).unit, span(first).trained, span(first).stop
+    return span(second).abuts and _position(second) == end
 
 
 def _merge(graph: Graph, x: Node, run: list[Node]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, call, packet, shape, val
+from parcomp.ir.graph import arguments, aten, call, inherit, packet, shape, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same, size
@@ -114,7 +114,9 @@ def lift_reshapes(graph: Graph, node: Node) -> Node | None:
     x, wanted = flat.all_input_nodes[0], [*shape(node)[:-1], shape(flat)[-1]]
     if not same(val(x).shape, wanted):
         x = call(graph, aten.reshape.default, x, wanted)
-    return call(graph, linear.target, x, *linear.args[1:])
+    lifted = call(graph, linear.target, x, *linear.args[1:])
+    inherit(lifted, linear)  # The reshape may be another module's, and have another pin.
+    return lifted
 
 
 _CUBIC = (aten.add, "x", (aten.mul, (aten.pow, "x", 3.0), 0.044715))

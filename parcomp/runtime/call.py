@@ -1,6 +1,6 @@
 """Runs a generated program as one node of autograd."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from parcomp.errors import ParcompError
 from parcomp.runtime.draws import shared_draws
 from parcomp.runtime.exchange import Exchange
 from parcomp.runtime.gradients import Gradients
-from parcomp.runtime.sameness import Comparison
+from parcomp.runtime.sameness import Comparison, Shared
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.weights import Weights
 from parcomp.torch_private import will_engine_execute
@@ -32,10 +32,7 @@ class Executable:
     differentiable: tuple[bool, ...]
     # The inputs that the model writes to. Their new values follow the outputs.
     updated: tuple[int, ...]
-    # Under tensor parallelism: what the ranks of a group must agree on, and whether they need a seed.
-    exchanges: str
-    arguments: Mapping[int, str]  # the inputs that the caller gives, and their names
-    draws: bool
+    shared: Shared | None  # under tensor parallelism
 
 
 def run(
@@ -69,12 +66,12 @@ def _exchange(shards: Shards) -> list[Exchange]:
     return [Exchange(shards)] if shards.mesh.tp > 1 else []
 
 
-def _agree(program: Executable, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
+def _agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
     """Checks that the ranks which share this call were given the same. Returns the source of its seeds."""
-    if shards.mesh.tp == 1:
+    if shared is None:
         return shards.draw
-    given = {name: inputs[index] for index, name in program.arguments.items()}
-    seed = Comparison(shards.mesh, program.exchanges, given, shards.draw() if program.draws else 0).finish(
+    given = {name: inputs[index] for index, name in shared.arguments.items()}
+    seed = Comparison(shards.mesh, shared, given, shards.draw() if shared.draws else 0).finish(
         "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
         "model.data_rank and not by the process's rank."
     )
@@ -91,7 +88,7 @@ def _forward(
     # Backward, and any recomputation in it, must see an updated buffer as this call found it.
     found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
     with _running(shards):
-        draw, tp = _agree(program, shards, inputs), _exchange(shards)
+        draw, tp = _agree(program.shared, shards, inputs), _exchange(shards)
         results, saved = program.forward(weights, *tp, draw, *found, *sizes)
     count = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[count:], strict=True):
@@ -141,7 +138,7 @@ class _Call(torch.autograd.Function):
         grads, tp = Gradients(shards, parameters), _exchange(shards)
         with _running(shards):
             sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
-            comparison = Comparison(shards.mesh, "", sent) if tp else None
+            comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
             input_grads = backward(weights, *tp, grads, saved, *cotangents, *sizes)
         shards.unsynced = not shards.syncing
         if comparison:  # Read only now, so that the GPU is never left waiting for the host.

@@ -3,6 +3,7 @@ were given different batches would train on nonsense without a sign, or hang.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,17 +21,28 @@ _SLACK = 2**-7
 _EXACT = 2**48  # whole numbers that fp64 holds with room to add
 
 
-class Comparison:
-    """Starts comparing a description, and a fingerprint of each tensor. `finish` raises if they differ."""
+@dataclass(frozen=True)
+class Shared:
+    """What the ranks of a group compare before they run a program."""
 
-    def __init__(self, mesh: Mesh, description: str, tensors: Mapping[str, Tensor], seed: int = 0) -> None:
+    trace: int  # digests
+    exchanges: int
+    arguments: Mapping[int, str]  # the inputs that the caller gives, and their names
+    draws: bool  # whether they need a common seed
+
+
+class Comparison:
+    """Starts comparing the program, and a fingerprint of each tensor. `finish` raises if they differ."""
+
+    def __init__(self, mesh: Mesh, shared: Shared, tensors: Mapping[str, Tensor], seed: int = 0) -> None:
         assert mesh.tp_group is not None
         self._mesh, self._names = mesh, list(tensors)
         self._shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
         device = mesh.world.device
-        mine = torch.zeros(_PLACES + 1, 2, dtype=torch.float64, device=device)
-        mine[-1, 0].fill_(mix(description, self._shapes) % _EXACT)
-        mine[-1, 1].fill_(seed % _EXACT)
+        mine = torch.zeros(_PLACES + 2, 2, dtype=torch.float64, device=device)
+        numbers = mix(self._shapes), shared.trace, shared.exchanges, seed
+        for place, number in zip(mine[_PLACES:].view(-1), numbers, strict=True):
+            place.fill_(number % _EXACT)  # A copy from the host would wait for the device.
         for index, tensor in enumerate(tensors.values()):
             _add_fingerprint(mine[index % _PLACES], tensor.detach())
         everyone = mine.new_empty(mesh.tp, *mine.shape)
@@ -45,16 +57,31 @@ class Comparison:
         first, *others = self._everyone.tolist()
         base = self._mesh.world.rank - self._mesh.tp_rank
         for rank, theirs in enumerate(others, start=base + 1):
-            pairs = zip(self._names, first[:-1], theirs, strict=False)
-            differing = [f"the values of {name}" for name, a, b in pairs if abs(a[0] - b[0]) > a[1]]
-            if theirs[-1][0] != first[-1][0]:
-                differing = [f"their shapes or the model's mode (this rank has {self._shapes})"]
-            if differing:
+            if difference := self._difference(first, theirs, remedy):
                 raise ParcompError(
                     f"ranks {base} and {rank} compute one call together (tp={self._mesh.tp}), and differ in "
-                    f"{differing[0]}. {remedy}"
+                    + difference
                 )
         return int(first[-1][1])
+
+    def _difference(self, one: list[list[float]], other: list[list[float]], remedy: str) -> str | None:
+        (shapes, trace), (exchanges, _) = one[_PLACES:]
+        if shapes != other[-2][0]:
+            return f"their shapes (this rank has {self._shapes}). {remedy}"
+        if trace != other[-2][1]:
+            return (
+                "the model's mode, one of its attributes, or an argument that is no tensor. Set these alike "
+                "on ranks with one model.data_rank."
+            )
+        if exchanges != other[-1][0]:
+            return (
+                "the collectives that their uneven parts need. Use a tp that divides the model's heads and "
+                "widths, or keep the uneven module whole with the plan's split."
+            )
+        pairs = zip(self._names, one[:_PLACES], other, strict=False)
+        return next(
+            (f"the values of {name}. {remedy}" for name, a, b in pairs if abs(a[0] - b[0]) > a[1]), None
+        )
 
 
 def _add_fingerprint(into: Tensor, tensor: Tensor) -> None:

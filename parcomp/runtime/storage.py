@@ -15,6 +15,7 @@ class Slot:
     shape: tuple[int, ...]
     offset: int
     split: Split | None = None  # None where every such rank holds all of it
+    abuts: bool = True  # whether, on every such rank, it starts where the slot before it stops
 
     @property
     def whole_shape(self) -> tuple[int, ...]:

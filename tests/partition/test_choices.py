@@ -143,3 +143,35 @@ def test_a_pin_that_cannot_hold_is_refused():
         lower(model, torch.zeros(5, 8), tp=4, split={"0": "column"})
     storage = lower(model, torch.zeros(5, 8), tp=4, split={"0": "row"}).program.storage
     assert storage.units[0].trained.slots[0].shape == (3, 2)
+
+
+class Indirect(torch.nn.Module):
+    """It reads one module's weight itself, and flattens the tokens around another."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 64), torch.nn.Linear(64, 16, bias=False)
+
+    def forward(self, x):
+        wide = self.up(x.flatten(0, 1)).view(*x.shape[:2], -1)
+        return x + torch.nn.functional.linear(wide.tanh(), self.down.weight)
+
+
+@pytest.mark.parametrize(
+    ("split", "dims"),
+    [
+        (None, [0, 1]),
+        ({"0.up": "none", "0.down": "none"}, [None, None]),
+        ({"0": "column", "0.up": "row"}, [1, 0]),
+    ],
+)
+def test_a_pin_follows_its_modules_weights(split, dims):
+    storage = lower(torch.nn.Sequential(Indirect()), torch.zeros(4, 6, 16), tp=2, split=split).program.storage
+    assert [slot.split and slot.split.dim for _, _, slot in storage.slots() if len(slot.shape) == 2] == dims
+
+
+def test_pins_that_want_a_tied_weight_in_two_ways_are_refused():
+    model = torch.nn.Sequential(torch.nn.Embedding(32, 16), torch.nn.Linear(16, 32, bias=False))
+    model[1].weight = model[0].weight
+    with pytest.raises(PlanError, match="another use of weight needs it otherwise"):
+        lower(model, torch.zeros(4, 6, dtype=torch.long), tp=2, split={"0": "column", "1": "column"})

@@ -1,12 +1,16 @@
 """What tensor parallelism cannot do is refused on every rank, with what would work."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import parcomp
+from parcomp.ir.program import Span
 from tests.models import tiny
 from tests.oracle import Trial, compare, weights
+from tests.partition.test_uneven import TwoBranches
 from tests.ranks import on_ranks
 from tests.training.plain_models import Mlp, build, call, draw
 from tests.training.watching import calls_to
@@ -46,7 +50,7 @@ def test_ranks_that_share_a_call_must_be_given_the_same_one():
         (draw(Mlp, rank, rows=6)[0], "the values of x"),
         (x.roll(rank, 0), "the values of x"),
         (draw(Mlp, 0, rows=6 + rank)[0], r"their shapes .* x \[[67], 16\]"),
-        (x.detach().requires_grad_(bool(rank)), "their shapes or the model's mode"),
+        (x.detach().requires_grad_(bool(rank)), "the model's mode"),
     ):
         with pytest.raises(
             parcomp.ParcompError, match=f"ranks 0 and 1 .* differ in {cause}.*model.data_rank"
@@ -56,3 +60,32 @@ def test_ranks_that_share_a_call_must_be_given_the_same_one():
     with pytest.raises(parcomp.ParcompError, match="differ in the values of the gradient of output 0"):
         (model(x) * torch.randn(6, 5, generator=torch.Generator().manual_seed(rank))).sum().backward()
     trial.check(call(Mlp))
+
+
+@on_ranks(2)
+def test_ranks_that_share_a_call_must_have_the_same_settings():
+    rank, (x,) = dist.get_rank(), draw(Mlp, 0, rows=6)
+    model = parcomp.compile(build(Mlp, dropout=0.5), parcomp.Plan(tp=2), example=(x,))
+
+    def refused(**keywords):
+        with pytest.raises(parcomp.ParcompError, match="differ in the model's mode, one of its attributes"):
+            model(x, **keywords)
+
+    refused(scale=0.5 + rank)
+    model.train(rank == 0)
+    refused()
+    model.train().gain = 2.0 + rank
+    refused()
+    model.gain = 2.0
+    model(x)
+
+
+@on_ranks(2)
+def test_ranks_whose_collectives_come_in_another_order_are_stopped():
+    """Without its guard, a merge that only one rank can make swaps two gathers of one shape."""
+    with mock.patch("parcomp.passes.fold.Span", lambda *fields: Span(*fields[:-1])):
+        model = parcomp.compile(
+            torch.nn.Sequential(build(TwoBranches)), parcomp.Plan(tp=2), example=draw(TwoBranches, 0)
+        )
+    with pytest.raises(parcomp.ParcompError, match="differ in the collectives"):
+        model(*draw(TwoBranches, 0))

@@ -76,3 +76,13 @@ def test_seeded_calls_repeat_and_recompute_replays_them(world, family, options):
         compare_gradients(got, expected)
     drawn = torch.cat([*from_every_rank(losses), seeded_steps(keeping, 2)[0]])
     assert len(drawn.unique()) == len(drawn)
+
+
+@on_ranks(1)
+def test_channel_dropout_at_its_default_rate():
+    model = parcomp.compile(torch.nn.Sequential(torch.nn.Conv2d(1, 64, 1), torch.nn.Dropout2d()))
+    output = model(torch.randn(8, 1, 3, 3))
+    output.sum().backward()
+    kept = output.flatten(2).ne(0).all(2)
+    assert abs(kept.float().mean() - 0.5) < 0.11  # five standard deviations
+    torch.testing.assert_close(gradients(model)["0.bias"], kept.sum(0) * 9 * 2.0)

@@ -35,7 +35,11 @@ def mark_edges(trace: Trace) -> Trace:
 
 def split_weights(program: Program) -> dict[str, Split]:
     """How to split the parameters, from one call's program. Every later call has to make do with that."""
-    layouts = choose(Proposals(program, stored=False)).layouts
+    proposals = Proposals(program, stored=False)
+    choice = choose(proposals)
+    layouts = choice.layouts
+    for node, strategy in choice.strategies.items():
+        pins.check_stored(node, strategy, lambda weight: layouts[proposals.junction_of[weight]])
     return {
         name: x for junction, x in layouts.items() for name in junction.parameters if isinstance(x, Split)
     }

@@ -10,12 +10,12 @@ from torch.fx.node import map_arg
 
 from parcomp.errors import PlanError
 from parcomp.ir import exchanges
-from parcomp.ir.graph import added_since, call, inherit, is_item, item, newest, prune, schema, shape, val
+from parcomp.ir.graph import added_since, call, inherit, is_item, item, newest, prune, shape, val
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout, Rows, local_shape, overlaps
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Segment
 from parcomp.ir.sizes import same, size
-from parcomp.passes.partition.strategy import Local, Rule, Strategy, operands, outputs
+from parcomp.passes.partition.strategy import Local, Rule, Strategy, is_foreign, operands, outputs
 from parcomp.runtime.cuts import Cut, Split
 from parcomp.torch_private import enable_python_dispatcher
 
@@ -65,7 +65,7 @@ class _Rewriter:
             self._versions[old] = {WHOLE: self._leave(old.all_input_nodes[0])}
             return
         # Another library's backward may not be linear, so it is given a whole gradient and not an addend.
-        is_guarded = rule is None and old.meta["needs_grad"] and _is_foreign(old)
+        is_guarded = rule is None and old.meta["needs_grad"] and is_foreign(old)
         given = [self.read(x, layout) for x, layout in zip(operands(old), strategy.inputs, strict=True)]
         remaining = iter(self._across(exchanges.leave, x) if is_guarded else x for x in given)
         args, kwargs = map_arg((old.args, old.kwargs), lambda _: next(remaining))
@@ -144,7 +144,3 @@ def _place(layout: Layout) -> tuple[int, list[list[int]]]:
         return layout.dims - 1, []
     assert isinstance(layout, Split)
     return layout.dim, [[*chain(*ranges)] for ranges in layout.cut.parts]
-
-
-def _is_foreign(node: Node) -> bool:
-    return schema(node) is not None and not schema(node).name.startswith(("aten::", "parcomp::"))

@@ -1,7 +1,7 @@
 """The plan's `split`: modules whose split the user has fixed or forbidden. A node's meta `pin` says which."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -10,10 +10,11 @@ from torch.fx import Graph, Node
 
 from parcomp.errors import PlanError
 from parcomp.ir.graph import packet
-from parcomp.ir.layout import PARTIAL
+from parcomp.ir.layout import PARTIAL, WHOLE, Layout
 from parcomp.ir.operators import ops
-from parcomp.passes.partition.matrices import matrices
-from parcomp.passes.partition.strategy import Strategy
+from parcomp.ir.program import parameter_name, span
+from parcomp.passes.partition.matrices import matrices, weights_behind
+from parcomp.passes.partition.strategy import Strategy, operands
 from parcomp.runtime.cuts import Split
 
 T = TypeVar("T")
@@ -38,8 +39,19 @@ def pin_of(path: str, pins: Mapping[str, str]) -> str | None:
 
 
 def mark(graph: Graph, pins: Mapping[str, str]) -> None:
+    """A module that is never called, as `nn.MultiheadAttention.out_proj`, pins the readers of its weights."""
+    called = {node.meta.get("module", "") for node in graph.nodes}
+    owners: dict[Node, str] = {}
     for node in graph.nodes if pins else ():
-        if node.op == "call_function" and (pin := pin_of(node.meta.get("module", ""), pins)):
+        if (name := parameter_name(node)) and (owner := name.rpartition(".")[0]) not in called:
+            owners[node] = owner
+        if node.op != "call_function":
+            continue
+        read = [owners[x] for x in node.all_input_nodes if x in owners]
+        if read and len(node.all_input_nodes) == 1:
+            owners[node] = read[0]
+        found = (pin_of(path, pins) for path in (*read, node.meta.get("module", "")))
+        if pin := next(filter(None, found), None):
             node.meta["pin"] = pin
 
 
@@ -66,6 +78,18 @@ def narrowed(node: Node, strategies: dict[Strategy, T], must_hold: bool) -> dict
             f"that many ranks in that way. Use {' or '.join(map(repr, works))} for it, or a smaller tp."
         )
     return left
+
+
+def check_stored(node: Node, strategy: Strategy, stored: Callable[[Node], Layout]) -> None:
+    """A tied weight is stored in one way, which may not suit every module that holds it."""
+    for index in matrices(node) if demands(node) else ():
+        matrix = operands(node)[index]
+        (weight,) = weights_behind(matrix)
+        if stored(weight) is WHOLE or (matrix is weight and stored(weight) != strategy.inputs[index]):
+            raise PlanError(
+                f"split asks for {node.meta['pin']!r} in {node.meta.get('module')!r}, and another use of "
+                f"{span(weight).names[0]} needs it otherwise. Pin only one of the modules that share it."
+            )
 
 
 def direction(node: Node, strategy: Strategy) -> str:

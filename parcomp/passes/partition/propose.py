@@ -14,7 +14,7 @@ from parcomp.ir.operators import is_random
 from parcomp.ir.program import Program, Segment, Value, span
 from parcomp.passes.partition import pins
 from parcomp.passes.partition.rules import rules_for
-from parcomp.passes.partition.strategy import Rule, Site, Strategy, operands, outputs
+from parcomp.passes.partition.strategy import Rule, Site, Strategy, is_foreign, operands, outputs
 from parcomp.runtime.cuts import Cut, Split
 
 _MOST_LAYOUTS = 10  # for one value
@@ -99,10 +99,11 @@ class Proposals:
             for value, layout in list(rule.suggestions(site)):
                 self._propose(value, layout)
             for strategy in list(rule.strategies(site)):
-                # The holders of a shared range would draw different numbers for it.
-                if strategy in self.strategies[node] or (
-                    is_random(node) and any(map(overlaps, strategy.outputs))
-                ):
+                # The holders of a shared range would draw different numbers for it, and each has only an
+                # addend of its gradient.
+                needs_one_holder = is_random(node) or (is_foreign(node) and node.meta["needs_grad"])
+                is_shared = any(map(overlaps, strategy.outputs))
+                if strategy in self.strategies[node] or (needs_one_holder and is_shared):
                     continue
                 self.strategies[node][strategy] = rule
                 for port, layout in zip(site.ports, strategy.layouts, strict=True):

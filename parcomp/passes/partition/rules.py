@@ -96,6 +96,15 @@ def _is_aligned(node: Node, strategy: Strategy) -> bool:
     return all(n * val(node).dtype.itemsize % 16 == 0 for n in lengths)
 
 
+def _repeats_alike(node: Node, strategy: Strategy) -> bool:
+    """A rank that repeats k and v keeps the copies for backward, and one that does not gathers them again."""
+    q, k = strategy.inputs[:2]
+    if not isinstance(q, Split) or q.dim != val(node.args[0]).ndim - 3:
+        return True
+    groups = k.cut.lengths if isinstance(k, Split) else [1] * len(q.cut.lengths)
+    return len({h == g for h, g in zip(q.cut.lengths, groups, strict=True)}) == 1
+
+
 class _TypeOnly(Rule):
     """The operand gives only its dtype, so it may be in any layout."""
 
@@ -136,6 +145,7 @@ rule(
     aten.scaled_dot_product_attention,
     "... h _ _, ... g _ _, ... g _ _, ... h _ _ -> ... h _ _",
     together="h g",
+    allows=_repeats_alike,
 )
 rule(ops.rotary, "b s h _, b s _, b s _ -> b s h _")
 rule(aten.repeat_interleave, terms.repeating, together="h g", allows=_repeats_whole_groups)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import call, is_item, leaves, val
+from parcomp.ir.graph import call, is_item, leaves, schema, val
 from parcomp.ir.layout import WHOLE, Layout, local_shape
 from parcomp.ir.sizes import size
 
@@ -22,6 +22,11 @@ def outputs(node: Node) -> dict[Node, int]:
     if isinstance(node.meta.get("val"), torch.Tensor):
         return {node: 0}
     return {user: user.args[1] for user in node.users if is_item(user)}  # type: ignore[misc]
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether this is another library's operator, whose backward may not be linear."""
+    return schema(node) is not None and not schema(node).name.startswith(("aten::", "parcomp::"))
 
 
 @dataclass(frozen=True)

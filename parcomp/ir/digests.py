@@ -1,0 +1,50 @@
+"""Numbers that are equal on the ranks of a tensor-parallel group exactly when they can share a call."""
+
+import zlib
+
+import torch
+from torch.fx import Node
+
+from parcomp.ir.exchanges import communicates, is_collective
+from parcomp.ir.graph import leaves, packet, placeholders, shape, val
+from parcomp.ir.operators import ops
+from parcomp.ir.program import Program, Segment, Trace
+from parcomp.ir.sizes import Size, Symbols
+from parcomp.runtime.draws import mix
+
+
+def of_trace(trace: Trace) -> int:
+    """All that a trace took as fixed: the model's mode, its settings and constants, and plain arguments."""
+    numbers = {node: index for index, node in enumerate(trace.graph.nodes)}
+
+    def describe(node: Node) -> str:
+        # Text may be a name that this process made up.
+        given = (x for x in leaves((node.args, node.kwargs)) if not isinstance(x, str))
+        spelled = [f"%{numbers[x]}" if isinstance(x, Node) else _spelled(x, trace.symbols) for x in given]
+        return f"{getattr(packet(node), '__name__', node.op)} {node.meta.get('needs_grad')} {spelled}"
+
+    constants = (x.meta["source"].constant for x in placeholders(trace.graph))
+    flat = (x.flatten().clone(memory_format=torch.contiguous_format) for x in constants if x is not None)
+    return mix(*map(describe, trace.graph.nodes), *(zlib.crc32(x.view(torch.uint8).numpy()) for x in flat))
+
+
+def of_exchanges(program: Program) -> int:
+    """The tensor-parallel collectives in order. Each rank derives them from a graph with its own sizes."""
+
+    def describe(segment: Segment) -> list[str]:
+        # A recomputed collective has its number in forward, which tells it from others of its shape.
+        numbers = {node: index for index, node in enumerate(filter(communicates, segment.forward))}
+        lines = []
+        for node in filter(communicates, (*segment.forward, *segment.backward)):
+            whole = node if packet(node) is ops.all_gather else node.all_input_nodes[0]
+            sizes = [_spelled(n, program.symbols) for n in shape(whole)]
+            place = node.args[2:] if is_collective(node) else ()
+            lines.append(f"{numbers.get(node)} {packet(node)} {val(whole).dtype} {sizes} {place}")
+        return lines
+
+    described = {segment: describe(segment) for segment in program.segments}
+    return mix(*(line for step in program.steps for line in described[step.segment]))
+
+
+def _spelled(value: object, symbols: Symbols) -> str:
+    return symbols.source(value) if isinstance(value, Size) else repr(value)
