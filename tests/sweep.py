@@ -72,6 +72,8 @@ TINY_OVERRIDES = {
 TINY_OVERRIDES |= {
     family: {"num_hidden_layers": 1} for family in ("falcon_h1", "falcon_mamba", "mamba", "mamba2")
 }
+# It rounds its keys to four bits. From seed 0 one lies within 5e-8 of a step, and a last bit decides it.
+SEEDS = {"kolibri1_1": 1}
 # Their loss is not defined on text alone.
 NEED_IMAGES = {"git"}
 # Their decoder alone is the language model, with a label for each codebook.
@@ -94,7 +96,7 @@ def build(family):
     with torch.device("meta"):
         if (count := make(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it has {count:,} parameters")
-    torch.manual_seed(0)
+    torch.manual_seed(SEEDS.get(family, 0))
     return randomise(make(config)).train()
 
 
@@ -160,8 +162,11 @@ def try_family(family, plan, one_trace):
         trial.run(step)
         try:
             trial.check_gradients()
-        except Mismatch:
-            check_in_float64(trial, step)
+        except Mismatch as mismatch:
+            try:
+                check_in_float64(trial, step)
+            except RuntimeError:  # Some models cannot run in float64, and then nothing excuses them.
+                raise mismatch from None
             note = "a small gradient that cancels is as near to float64's as the unmodified model's is"
     return note, percentage_split(trial.model) if "tp" in plan else None
 
