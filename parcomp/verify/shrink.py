@@ -21,6 +21,8 @@ POSITIONS = 128
 # Widths are multiples of this, since the bf16 grouped GEMM wants rows of whole 16 bytes.
 _ALIGNMENT = 8
 _FEED_FORWARD, _NARROW = 96, 32
+# With more, the feed-forward would be so much narrower than the model that tensor parallelism left it whole.
+_MOST_HEADS = 16
 _EXPERTS, _CHOSEN, _EXPERT_GROUPS = 8, 2, 4
 
 # Patterns that match whole attribute names.
@@ -161,9 +163,9 @@ def _cut_layers(fields: Fields, overrides: dict[int, Fields]) -> list[int]:
     return kept
 
 
-def _fewer_heads(heads: int, kv_heads: int, most: int) -> tuple[int, int]:
+def _fewer_heads(heads: int, kv_heads: int) -> tuple[int, int]:
     """Counts that the same small degrees divide, grouped in the same way, and as near in ratio as may be."""
-    if heads <= most:
+    if heads <= _MOST_HEADS:
         return heads, kv_heads
 
     def lost(old: int, new: int) -> int:
@@ -174,7 +176,8 @@ def _fewer_heads(heads: int, kv_heads: int, most: int) -> tuple[int, int]:
         grouping = (h == g, g == 1) != (heads == kv_heads, kv_heads == 1)
         return grouping, lost(kv_heads, g), lost(heads, h), abs(math.log(h / g * kv_heads / heads)), h
 
-    return min(((h, g) for h in range(4, most + 1) for g in range(1, h + 1) if h % g == 0), key=distance)
+    pairs = ((h, g) for h in range(4, _MOST_HEADS + 1) for g in range(1, h + 1) if h % g == 0)
+    return min(pairs, key=distance)
 
 
 def _narrow_attention(fields: Fields, widths: dict[int, int]) -> None:
@@ -185,8 +188,7 @@ def _narrow_attention(fields: Fields, widths: dict[int, int]) -> None:
     parts: list[Any] = [vars(part) for part in fields.values() if is_config(part)]
     holders = [fields, *(part for part in parts if not _first(part, _HEADS))]
     kv_heads = max(_first(holder, _KV_HEADS) for holder in holders) or heads
-    layers = sum(n for _, n in _numbers(fields, _LAYERS))
-    few, few_kv = _fewer_heads(heads, kv_heads, most=32 if layers <= 2 else 16)
+    few, few_kv = _fewer_heads(heads, kv_heads)
     width = _aligned(64 / few)
     old_width = _first(fields, _HEAD_WIDTH) or hidden // heads or width
     _change(fields, _HEADS, lambda n: few if n == heads else min(n, few))

@@ -44,7 +44,7 @@ def test_model_is_small_and_has_nothing_random(auto, family):
 
 @pytest.mark.parametrize(
     ("heads", "expected"),
-    [((32, 8), (32, 8)), ((14, 2), (14, 2)), ((64, 8), (32, 8)), ((40, 40), (8, 8)), ((71, 1), (31, 1))],
+    [((16, 4), (16, 4)), ((14, 2), (14, 2)), ((64, 8), (16, 8)), ((40, 40), (8, 8)), ((71, 1), (13, 1))],
 )
 def test_head_counts_are_kept_or_divide_as_before(heads, expected):
     sizes = {"hidden_size": 64 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
