@@ -6,26 +6,40 @@ import torch
 from torch.fx import Node
 
 from parcomp.ir.exchanges import communicates, is_collective
-from parcomp.ir.graph import leaves, packet, placeholders, shape, val
-from parcomp.ir.operators import ops
-from parcomp.ir.program import Program, Segment, Trace
+from parcomp.ir.graph import leaves, packet, shape, val
+from parcomp.ir.operators import is_random, ops
+from parcomp.ir.program import Program, Segment, Source, Trace, parameter_name
 from parcomp.ir.sizes import Size, Symbols
 from parcomp.runtime.draws import mix
 
 
 def of_trace(trace: Trace) -> int:
-    """All that a trace took as fixed: the model's mode, its settings and constants, and plain arguments."""
-    numbers = {node: index for index, node in enumerate(trace.graph.nodes)}
+    """All that a trace took as fixed: the model's mode, its settings and constants, and plain arguments.
 
-    def describe(node: Node) -> str:
+    Order counts only for what is random or depends on a weight. Models make masks and positions in the order
+    of a set, which differs between processes.
+    """
+    digests: dict[Node, int] = {}
+    ordered: dict[Node, int] = {}
+    for node in trace.graph.nodes:
         # Text may be a name that this process made up.
         given = (x for x in leaves((node.args, node.kwargs)) if not isinstance(x, str))
-        spelled = [f"%{numbers[x]}" if isinstance(x, Node) else _spelled(x, trace.symbols) for x in given]
-        return f"{getattr(packet(node), '__name__', node.op)} {node.meta.get('needs_grad')} {spelled}"
+        spelled = [digests[x] if isinstance(x, Node) else _spelled(x, trace.symbols) for x in given]
+        what = (
+            _identity(node.meta["source"]) if "source" in node.meta else getattr(packet(node), "__name__", "")
+        )
+        digests[node] = mix(what, node.meta.get("needs_grad"), *spelled)
+        follows = any(x in ordered or parameter_name(x) for x in node.all_input_nodes)
+        if follows or is_random(node) or node.meta.get("needs_grad") or node.op == "output":
+            ordered[node] = digests[node]
+    return mix(*(digest for node, digest in ordered.items() if node.op != "placeholder"))
 
-    constants = (x.meta["source"].constant for x in placeholders(trace.graph))
-    flat = (x.flatten().clone(memory_format=torch.contiguous_format) for x in constants if x is not None)
-    return mix(*map(describe, trace.graph.nodes), *(zlib.crc32(x.view(torch.uint8).numpy()) for x in flat))
+
+def _identity(source: Source) -> str | int:
+    if source.constant is None:
+        return f"{source.name} {source.index}"
+    flat = source.constant.flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().tobytes())
 
 
 def of_exchanges(program: Program) -> int:
