@@ -77,6 +77,7 @@ class Placement(enum.Enum):
 
     KEEP = "keep"
     RECOMPUTE = "recompute"
+    OFFLOAD = "offload"
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +114,10 @@ class Segment:
     @property
     def gradients(self) -> list[Node]:
         return [*(grad for grad in self.input_grads if grad is not None), *self.weight_grads.values()]
+
+    @property
+    def offloaded(self) -> list[Node]:
+        return [node for node in self.saved if self.placements.get(node) is Placement.OFFLOAD]
 
     def units_read(self, nodes: tuple[Node, ...]) -> list[int]:
         """The positions of the units whose weights these nodes read."""

@@ -17,6 +17,18 @@ class Action(enum.Enum):
     CLAIM = "claim"  # a buffer for a unit's gradient
     REDUCE = "reduce"  # a unit's gradient
     SUM_COPIES = "sum copies"  # the gradients of weights that several tensor-parallel ranks hold
+    OFFLOAD = "offload"  # a step's offloaded values, to the host
+    DROP = "drop"  # their memory on the device, once they are copied
+    RELOAD = "reload"  # those values, from the host
+
+
+_STREAMS = {
+    Action.GATHER: "gather",
+    Action.REDUCE: "reduce",
+    Action.EXCHANGE: "exchange",
+    Action.OFFLOAD: "host",
+    Action.RELOAD: "host",
+}
 
 
 class Phase(enum.Enum):
@@ -41,7 +53,7 @@ class Access:
 class Task:
     action: Action
     phase: Phase
-    subject: int  # a step's index for COMPUTE and EXCHANGE, else a unit's
+    subject: int  # a unit's index for what moves weights or gradients, else a step's
     fills: Access | None = None  # the buffer that this task takes over
     reads: tuple[Access, ...] = ()
     writes: tuple[Access, ...] = ()
@@ -51,9 +63,7 @@ class Task:
 
     @property
     def stream(self) -> str:
-        return (
-            self.action.value if self.action in (Action.GATHER, Action.REDUCE, Action.EXCHANGE) else "compute"
-        )
+        return _STREAMS.get(self.action, "compute")
 
     def __str__(self) -> str:
         return f"{self.action.value} {self.subject}{f'.{self.part}' * bool(self.part)} in {self.phase.value}"
@@ -70,7 +80,8 @@ class Schedule:
     dag: "nx.DiGraph[Task]"
 
     def collectives(self) -> list[tuple[Action, Phase, int]]:
-        return [(task.action, task.phase, task.subject) for task in self.tasks if task.stream != "compute"]
+        moving = (task for task in self.tasks if task.stream not in ("compute", "host"))
+        return [(task.action, task.phase, task.subject) for task in moving]
 
 
 class ScheduleError(ParcompError):

@@ -30,6 +30,10 @@ class Plan:
     microbatches: int | Literal["auto"] = "auto"
     recompute: int | Literal["auto", "none", "full"] = "auto"
     offload: Literal["auto", "none", "activations", "optimizer", "all"] = "auto"
+    offload_horizon: int = 2
+    keep_gathered: int | Literal["auto"] = "auto"
+    prefetch: int | Literal["auto"] = "auto"
+    gradient_buffers: int | Literal["auto"] = "auto"
     memory: int | str | None = None
     host_memory: int | str | None = None
     optimizer_bytes: int = 8
@@ -128,6 +132,10 @@ _ALLOWED = {
     "microbatches": _DEGREE,
     "recompute": _Values(("auto", "none", "full"), least=0),
     "offload": _Values(("auto", "none", "activations", "optimizer", "all")),
+    "offload_horizon": _COUNT,
+    "keep_gathered": _Values(("auto",), least=0),
+    "prefetch": _DEGREE,
+    "gradient_buffers": _DEGREE,
     "memory": _BYTES,
     "host_memory": _BYTES,
     "optimizer_bytes": _Values(least=0),

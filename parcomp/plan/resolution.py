@@ -49,6 +49,9 @@ def resolve(
         plan,
         shard=_shard(plan, world, tp),
         offload="none" if plan.offload == "auto" else plan.offload,
+        keep_gathered=0 if plan.keep_gathered == "auto" else plan.keep_gathered,
+        prefetch=1 if plan.prefetch == "auto" else plan.prefetch,
+        gradient_buffers=2 if plan.gradient_buffers == "auto" else plan.gradient_buffers,
         kernels="triton" if plan.kernels == "auto" else plan.kernels,
         collectives="flat" if plan.collectives == "auto" else plan.collectives,
     )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from parcomp.runtime.cuts import Split
 
+SMALLEST_PIECE = 2**17  # elements
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -39,6 +41,14 @@ class Flat:
 
     slots: tuple[Slot, ...] = ()
     size: int = 0
+
+
+def pipeline_stages(slice_size: int) -> int:
+    """Into how many pieces a hierarchical collective is cut, for a rank's slice of so many elements.
+
+    One piece crosses the network while the one before it moves inside the node. Each costs a latency.
+    """
+    return next((n for n in (4, 2) if slice_size % (8 * n) == 0 and slice_size >= n * SMALLEST_PIECE), 1)
 
 
 @dataclass(frozen=True)
