@@ -24,7 +24,7 @@ from parcomp.runtime.shards import Shards
 from parcomp.runtime.storage import Storage
 from parcomp.trace.settings import ATTACHED
 from parcomp.trace.skeleton import Installed
-from parcomp.variant import DTYPES, build_variant, settle_storage
+from parcomp.variant import build_variant, settle_storage
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -61,9 +61,9 @@ def compile(
         facts["order of collectives"] = "\n".join(map(str, itinerary(storage)))
 
     with torch.inference_mode(False), torch.no_grad():
-        mesh = build_mesh(world, plan.shard, plan.tp)
+        mesh = build_mesh(world, plan)
         with together(world):  # One rank alone may run out of memory.
-            shards = Shards(storage, mesh, DTYPES[plan.precision], DTYPES[plan.reduce], seed)
+            shards = Shards(storage, mesh, plan, seed)
         buffers = fill(model, shards, seed)
     guards.install(model, shards, replaced=dict(model.named_parameters()))
     _swap_tensors(model, {**shards.parameters, **buffers})

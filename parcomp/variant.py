@@ -26,12 +26,11 @@ from parcomp.plan import Plan
 from parcomp.runtime.call import Executable
 from parcomp.runtime.mesh import World
 from parcomp.runtime.sameness import Shared
+from parcomp.runtime.shards import DTYPES
 from parcomp.runtime.storage import Storage
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)

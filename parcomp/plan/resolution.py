@@ -12,16 +12,8 @@ _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "ep": ("expert parallelism", (1,)),
     "pp": ("pipeline parallelism", (1,)),
     "microbatches": ("pipeline parallelism", ("auto",)),
-    "offload": ("offloading", ("auto", "none")),
-    "memory": ("planning to a memory budget", (None,)),
-    "host_memory": ("planning to a memory budget", (None,)),
-    "optimizer_bytes": ("planning to a memory budget", (Plan.optimizer_bytes,)),
-    "live_calls": ("planning to a memory budget", (Plan.live_calls,)),
     "precision": ("fp8 compute", ("auto", "fp32", "bf16")),
     "kernels": ("the Transformer Engine backend", ("auto", "triton", "torch")),
-    "collectives": ("the hierarchical form of collectives", ("auto", "flat")),
-    "cluster": ("the cost model", (None,)),
-    "nodes": ("the cost model", (None,)),
 }
 
 

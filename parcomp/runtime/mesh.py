@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from parcomp.errors import PlanError
+from parcomp.plan import Plan
 from parcomp.runtime.collectives import Group
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
@@ -65,7 +66,10 @@ def join_world() -> World:
     return World(dist.get_rank(), size, device, dist.group.WORLD if size > 1 else None)
 
 
-def build_mesh(world: World, shard: int, tp: int) -> Mesh:
+def build_mesh(world: World, plan: Plan) -> Mesh:
+    shard, tp = plan.shard, plan.tp
+    assert isinstance(shard, int) and isinstance(tp, int)
+
     def group(size: int, stride: int) -> Group:
         """This rank's group of `size` ranks that are `stride` apart."""
         if world.group is None or size in (1, world.size):

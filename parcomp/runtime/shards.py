@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from parcomp.plan import Plan
 from parcomp.runtime.boxes import Box, boxes_of_range, moved
 from parcomp.runtime.copies import Copied
 from parcomp.runtime.draws import draw
@@ -16,6 +17,7 @@ from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.runtime.streams import SideStream
 
 MASTER_DTYPE = torch.float32
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Flats(NamedTuple):
@@ -37,9 +39,8 @@ class Piece(NamedTuple):
 
 
 class Shards:
-    def __init__(
-        self, storage: Storage, mesh: Mesh, compute: torch.dtype, reduce: torch.dtype, seed: int | None
-    ) -> None:
+    def __init__(self, storage: Storage, mesh: Mesh, plan: Plan, seed: int | None) -> None:
+        compute, reduce = DTYPES[plan.precision], DTYPES[plan.reduce]
         self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
         self.device = mesh.world.device
         self.draw = partial(draw, seed, mesh.data_rank)
