@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from parcomp.errors import CheckpointError, ParcompError, PlanError, TraceError
-from parcomp.plan import Plan
+from parcomp.plan import Cluster, Plan
 
 if TYPE_CHECKING:
     from parcomp.api import compile
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "Cluster",
     "ParcompError",
     "Plan",
     "PlanError",

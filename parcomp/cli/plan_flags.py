@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import os
 import re
 import types
 import typing
@@ -45,10 +44,7 @@ def read_plan(path: str | None, flags: Mapping[str, Any]) -> Plan:
 
 
 def plan_as_json(plan: Plan) -> dict[str, Any]:
-    """The fields, as a JSON plan file holds them."""
-    values = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-    values |= {name: dict(value) for name, value in values.items() if isinstance(value, Mapping)}
-    return values | {name: os.fspath(x) for name, x in values.items() if isinstance(x, os.PathLike)}
+    return plan.to_dict()
 
 
 def _value(plan: Plan, name: str, text: Any) -> Any:

@@ -1,15 +1,18 @@
 """The plan: its fields, their defaults, and the values that each may take on any machine."""
 
-import difflib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from parcomp.errors import PlanError
-from parcomp.plan.files import read_fields
+from parcomp.plan.budgets import is_size_text
+from parcomp.plan.cluster import Cluster, from_table, names_a_file
+from parcomp.plan.files import read_fields, write_fields
+from parcomp.plan.names import check_names
 from parcomp.plan.pins import Pins
 
 
@@ -43,12 +46,12 @@ class Plan:
     kernels: Literal["auto", "triton", "te", "torch"] = "auto"
     collectives: Literal["auto", "flat", "hierarchical"] = "auto"
     keep_logits: bool = False
-    cluster: str | os.PathLike[str] | None = None
+    cluster: str | os.PathLike[str] | Cluster | None = None
     nodes: int | None = None
 
     def __new__(cls, /, *_: Any, **values: Any) -> Self:
         # The generated __init__ would answer a misspelt field with a bare TypeError.
-        _check_names(values)
+        check_names(values, _ALLOWED, "plan")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -60,6 +63,9 @@ class Plan:
                 object.__setattr__(self, field.name, value)
             elif field.name == "split" and isinstance(value, Mapping):
                 object.__setattr__(self, field.name, Pins(value))
+            elif field.name == "cluster" and isinstance(value, Mapping):
+                value = from_table(value)
+                object.__setattr__(self, field.name, value)
             if value is not None or field.default is not None:
                 _check_value(field.name, value)
 
@@ -68,10 +74,35 @@ class Plan:
         """Read a plan from a TOML, YAML or JSON file whose top-level keys are the fields."""
         try:
             values = read_fields(path)
-            _check_names(values)
+            check_names(values, _ALLOWED, "plan")
+            if isinstance(cluster := values.get("cluster"), str) and names_a_file(cluster):
+                values["cluster"] = os.fspath(Path(path).absolute().parent / os.path.expanduser(cluster))
             return cls(**values)
         except PlanError as error:
             raise PlanError(f"{os.fspath(path)}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `load` reads, in the format that its name ends in. Defaults are left out."""
+        values, defaults = self.to_dict(), Plan().to_dict()
+        # A file that sets no field is refused.
+        values = {name: x for name, x in values.items() if x != defaults[name]} or {"shard": self.shard}
+        if isinstance(self.cluster, str | os.PathLike) and names_a_file(self.cluster):
+            cluster, folder = Path(os.path.expanduser(self.cluster)).absolute(), Path(path).absolute().parent
+            beside = cluster.is_relative_to(folder)
+            values["cluster"] = os.fspath(cluster.relative_to(folder) if beside else cluster)
+        write_fields(path, values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as JSON holds it. `Plan(**plan.to_dict())` is the same plan."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Cluster):
+        return value.to_dict()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 @dataclass(frozen=True)
@@ -103,18 +134,13 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _is_size_text(value: object) -> bool:
-    match = isinstance(value, str) and re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:[KMGT]i?)?B", value, re.IGNORECASE)
-    return bool(match and float(match[1]) > 0)
-
-
-def _is_name_or_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike) and value != ""
+def _is_cluster(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Cluster) and value != ""
 
 
 _COUNT = _Values(least=1)
 _DEGREE = _Values(("auto",), least=1)
-_BYTES = _Values(test=_is_size_text, least=1, tested="text such as '38GiB'")
+_BYTES = _Values(test=is_size_text, least=1, tested="text such as '38GiB'")
 
 _ALLOWED = {
     "shard": _DEGREE,
@@ -145,21 +171,11 @@ _ALLOWED = {
     "kernels": _Values(("auto", "triton", "te", "torch")),
     "collectives": _Values(("auto", "flat", "hierarchical")),
     "keep_logits": _Values(test=lambda value: isinstance(value, bool), tested="True or False"),
-    "cluster": _Values(test=_is_name_or_path, tested="the name of a preset or the path of a file"),
+    "cluster": _Values(test=_is_cluster, tested="the name of a preset, the path of a file or a Cluster"),
     "nodes": _COUNT,
 }
 
 _FP16_NAMES = ("fp16", "float16", "half", "torch.float16")
-
-
-def _check_names(names: Iterable[object]) -> None:
-    for name in names:
-        if name not in _ALLOWED:
-            (nearest,) = difflib.get_close_matches(str(name).lower(), _ALLOWED, n=1, cutoff=0)
-            raise PlanError(
-                f"{name!r} is not a plan field; the nearest is {nearest!r}. "
-                f"The fields are {', '.join(_ALLOWED)}."
-            )
 
 
 def _check_value(name: str, value: object) -> None:

@@ -1,0 +1,30 @@
+"""Reads a memory budget: bytes, or text such as "38GiB"."""
+
+import re
+from decimal import Decimal
+
+from parcomp.errors import PlanError
+
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(i?))?B", re.IGNORECASE | re.ASCII)
+
+
+def size_in_bytes(size: int | str) -> int:
+    """GB is a power of 1000, and GiB of 1024."""
+    if isinstance(size, int):
+        return size
+    if not is_size_text(size):
+        raise PlanError(f"{size!r} is not a size. Use a number of bytes, or text such as '38GiB'.")
+    return _parsed(size)
+
+
+def is_size_text(value: object) -> bool:
+    return isinstance(value, str) and _parsed(value) > 0
+
+
+def _parsed(text: str) -> int:
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        return 0
+    number, prefix, binary = match.groups()
+    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)

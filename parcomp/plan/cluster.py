@@ -1,0 +1,168 @@
+"""The hardware that a plan is priced for: a preset, a cluster file, or keywords."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Self
+
+from parcomp.errors import PlanError
+from parcomp.plan.files import SUFFIXES, read_fields, write_fields
+from parcomp.plan.hardware import GPUS, PRESETS, Constants, resembling
+from parcomp.plan.names import check_names, nearest
+
+# Of cluster files. Raise it only for a change that an older release would misread, and keep reading the old.
+VERSION = 1
+
+_GIB = 2**30
+# The rest of a node's RAM is left to the system, the processes themselves and their data loaders.
+_HOST_MEMORY_SHARE = 0.9
+_NEEDED_OF_ANY_GPU = ("memory_gib", "gemm_tflops", "hbm_gb_per_s")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Cluster:
+    """Identical nodes of identical GPUs. docs/cost-model.md describes every field.
+
+    A field left as None is that of `gpu` in the node that AWS rents it in; `constants` has them filled in.
+    Rates are sustained ones, each way, but for `network_gbps` and `peak_tflops`, which are the maker's.
+    """
+
+    gpu: str = "A100-80GB"
+    gpus_per_node: int = 8
+    network_gbps: float = 400  # of a node
+    memory_gib: float | None = None  # that one rank may allocate
+    peak_tflops: float | None = None  # dense bf16, for MFU alone
+    gemm_tflops: float | None = None
+    fp32_tflops: float | None = None
+    attention_tflops: float | None = None
+    hbm_gb_per_s: float | None = None
+    kernel_us: float | None = None  # that any kernel adds on the GPU
+    launch_us: float | None = None  # that the host takes to issue a fused kernel
+    nvlink_gb_per_s: float | None = None
+    nvlink_latency_us: float | None = None  # of one hop
+    network_latency_us: float | None = None  # of one hop
+    host_link_gb_per_s: float | None = None
+    gpus_per_host_link: int | None = None
+    network_shares_host_link: bool | None = None
+    host_memory_gib: float | None = None  # of a node
+    host_memory_gb_per_s: float | None = None  # of a node
+
+    def __new__(cls, /, *_: Any, **values: Any) -> Self:
+        check_names(values, [field.name for field in fields(cls)], "cluster")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _checked(field.name, value))
+        missing = [name for name in _NEEDED_OF_ANY_GPU if getattr(self, name) is None]
+        if self.gpu not in GPUS and missing:
+            raise PlanError(
+                f"gpu={self.gpu!r} is not a GPU that parcomp knows; the nearest is "
+                f"{nearest(self.gpu, GPUS)!r}. Use one of {', '.join(GPUS)}, or describe this one by "
+                f"giving {', '.join(missing)}."
+            )
+
+    def __repr__(self) -> str:
+        return f"Cluster({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
+
+    @cached_property
+    def constants(self) -> Constants:
+        given = self.to_dict()
+        usual = GPUS.get(self.gpu) or resembling(given["gemm_tflops"])
+        return replace(usual, **{f.name: given[f.name] for f in fields(usual) if f.name in given})
+
+    @property
+    def memory_budget(self) -> int:
+        """Bytes that one rank may allocate on its GPU."""
+        return int(self.constants.memory_gib * _GIB)
+
+    @property
+    def host_memory_budget(self) -> int:
+        """Bytes that one rank may allocate in its node's RAM."""
+        return int(self.constants.host_memory_gib * _GIB * _HOST_MEMORY_SHARE / self.gpus_per_node)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, as a cluster file holds them."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Cluster":
+        """Read a TOML, YAML or JSON file whose keys are the fields, and optionally `preset` and `version`."""
+        try:
+            return from_table(read_fields(path, "cluster"))
+        except PlanError as error:
+            raise PlanError(f"{os.fspath(path)}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `load` reads, in the format that its name ends in."""
+        write_fields(path, {"version": VERSION, **self.to_dict()}, "cluster")
+
+
+def cluster_of(spec: str | os.PathLike[str] | Cluster | None) -> Cluster:
+    """What a plan's `cluster` field means. None is p4d."""
+    if isinstance(spec, Cluster):
+        return spec
+    if spec is not None and names_a_file(spec):
+        return Cluster.load(Path(spec).expanduser())
+    return Cluster(**_preset("p4d" if spec is None else os.fspath(spec), or_file=True))
+
+
+def names_a_file(spec: str | os.PathLike[str]) -> bool:
+    """By its spelling alone, so that what a plan means does not depend on the files that lie about."""
+    path = Path(spec)
+    return not isinstance(spec, str) or path.suffix.lower() in SUFFIXES or len(path.parts) > 1
+
+
+def from_table(table: Mapping[Any, Any]) -> Cluster:
+    """The cluster that a file, or a table in a plan file, describes."""
+    values = dict(table)
+    # First, since a later version may have keys that this one does not know.
+    version = values.pop("version", VERSION)
+    if type(version) is not int or version < 1:
+        raise PlanError(f"version={version!r} is not valid. Use version={VERSION}, or leave it out.")
+    if version > VERSION:
+        raise PlanError(f"is in version {version} of the format, and this reads {VERSION}. Upgrade parcomp.")
+    check_names(values, ["preset", *(field.name for field in fields(Cluster))], "cluster")
+    if "preset" not in values and "gpu" not in values:
+        raise PlanError(f"the cluster names no GPU. Set gpu ({', '.join(GPUS)}) or preset.")
+    return Cluster(**{**(_preset(values.pop("preset")) if "preset" in values else {}), **values})
+
+
+def _preset(name: object, or_file: bool = False) -> Mapping[str, Any]:
+    if isinstance(name, str) and name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    otherwise = f", or a file whose name ends in {', '.join(SUFFIXES)}" * or_file
+    raise PlanError(
+        f"{name!r} is not a preset cluster; the nearest is {nearest(name, PRESETS)!r}. "
+        f"Use one of {', '.join(PRESETS)}{otherwise}."
+    )
+
+
+def _checked(name: str, value: Any) -> Any:
+    """As a plain Python value: numpy's print differently, and ranks compare plans by their text."""
+    number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e15
+    if name == "gpu":
+        if isinstance(value, str) and value.strip() and value.isprintable():
+            return next((known for known in GPUS if known.lower() == value.lower()), value)
+        allowed = f"a name such as {', '.join(GPUS)}"
+    elif name == "network_shares_host_link":
+        if isinstance(value, bool):
+            return value
+        allowed = "True or False"
+    elif name.startswith("gpus_per_"):
+        if number and isinstance(value, Integral) and int(value) >= 1:
+            return int(value)
+        allowed = "a whole number from 1 up"
+    else:
+        is_time = name.endswith("_us")
+        if number and math.isfinite(value) and (value >= 0 if is_time else value > 0):
+            return int(value) if value == int(value) else float(value)
+        allowed = f"a number {'from 0 up' if is_time else 'above 0'}, with no quotes or unit"
+    raise PlanError(f"{name}={value!r} is not valid. Use {allowed}.")
