@@ -11,6 +11,7 @@ from parcomp.errors import ParcompError
 from parcomp.runtime.draws import shared_draws
 from parcomp.runtime.exchange import Exchange
 from parcomp.runtime.gradients import Gradients
+from parcomp.runtime.offload import Offload
 from parcomp.runtime.sameness import Comparison, Shared
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.weights import Weights
@@ -33,6 +34,7 @@ class Executable:
     # The inputs that the model writes to. Their new values follow the outputs.
     updated: tuple[int, ...]
     shared: Shared | None  # under tensor parallelism
+    offloads: bool = False  # whether both passes take `host`
 
 
 def run(
@@ -40,7 +42,7 @@ def run(
 ) -> Sequence[torch.Tensor]:
     if program.backward is None:
         with torch.no_grad():
-            return _forward(program, shards, Weights(shards), inputs, sizes)[0]
+            return _forward(program, shards, Weights(shards), _host(program, shards), inputs, sizes)[0]
     # The parameters are passed only so that torch.autograd.grad comes here to be refused.
     trained = [piece.parameter for pieces in shards.trained for piece in pieces]
     anchor = torch.empty(0, device=shards.device, requires_grad=True)
@@ -66,6 +68,24 @@ def _exchange(shards: Shards) -> list[Exchange]:
     return [Exchange(shards)] if shards.mesh.tp > 1 else []
 
 
+def _host(program: Executable, shards: Shards) -> list[Offload]:
+    """What generated code takes as `host`, if it does."""
+    return [Offload(shards.host_blocks, shards.host_stream, shards.device)] if program.offloads else []
+
+
+@contextmanager
+def _closing(host: list[Offload], is_last: bool) -> Iterator[None]:
+    """Gives a call's host memory back at once where it raises, since a traceback can live long."""
+    try:
+        yield
+    except BaseException:
+        is_last = True
+        raise
+    finally:
+        for offload in host if is_last else ():
+            offload.close()
+
+
 def _agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
     """Checks that the ranks which share this call were given the same. Returns the source of its seeds."""
     if shared is None:
@@ -82,14 +102,15 @@ def _forward(
     program: Executable,
     shards: Shards,
     weights: Weights,
+    host: list[Offload],
     inputs: Sequence[torch.Tensor],
     sizes: Sequence[int],
 ) -> tuple[list[torch.Tensor], dict[int, list[Any]]]:
     # Backward, and any recomputation in it, must see an updated buffer as this call found it.
     found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
-    with _running(shards):
+    with _closing(host, is_last=False), _running(shards):
         draw, tp = _agree(program.shared, shards, inputs), _exchange(shards)
-        results, saved = program.forward(weights, *tp, draw, *found, *sizes)
+        results, saved = program.forward(weights, *host, *tp, draw, *found, *sizes)
     count = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[count:], strict=True):
         inputs[index].copy_(value)
@@ -109,9 +130,9 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Executable, Shards, Sequence[int], int], *tensors: torch.Tensor) -> Any:
         program, shards, sizes, count = ctx.call = call
-        weights = Weights(shards)
-        outputs, saved = _forward(program, shards, weights, tensors[1 : 1 + count], sizes)
-        ctx.pending = weights, saved, _versions(saved), _weight_versions(shards)
+        weights, host = Weights(shards), _host(program, shards)
+        outputs, saved = _forward(program, shards, weights, host, tensors[1 : 1 + count], sizes)
+        ctx.pending = weights, host, saved, _versions(saved), _weight_versions(shards)
         ctx.types = [(output.shape, output.dtype) for output in outputs]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -123,7 +144,7 @@ class _Call(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Any:
         program, shards, sizes, _ = ctx.call
         _check_backward(ctx, shards)
-        weights, saved, _, _ = ctx.pending
+        weights, host, saved, _, _ = ctx.pending
         ctx.pending = None
 
         given = frozenset(i for i, grad in enumerate(upstream) if grad is not None)
@@ -136,10 +157,10 @@ class _Call(torch.autograd.Function):
             if wanted
         ]
         grads, tp = Gradients(shards, parameters), _exchange(shards)
-        with _running(shards):
+        with _closing(host, is_last=True), _running(shards):
             sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
             comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
-            input_grads = backward(weights, *tp, grads, saved, *cotangents, *sizes)
+            input_grads = backward(weights, *host, *tp, grads, saved, *cotangents, *sizes)
         shards.unsynced = not shards.syncing
         if comparison:  # Read only now, so that the GPU is never left waiting for the host.
             comparison.finish(
@@ -165,7 +186,7 @@ def _check_backward(ctx: Any, shards: Shards) -> None:
             "torch.autograd.grad and backward(inputs=...) cannot pass through a compiled model, which "
             "reduces gradients straight into .grad. Call backward() and read .grad."
         )
-    _, saved, versions, weight_versions = ctx.pending
+    *_, saved, versions, weight_versions = ctx.pending
     if _weight_versions(shards) != weight_versions:
         raise ParcompError(
             "the parameters changed between this call and its backward. Run backward before optimizer.step()."

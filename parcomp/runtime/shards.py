@@ -9,15 +9,14 @@ from torch import nn
 
 from parcomp.plan import Plan
 from parcomp.runtime.boxes import Box, boxes_of_range, moved
+from parcomp.runtime.buffers import DTYPES, MASTER_DTYPE, gradient_buffers, weight_buffers
 from parcomp.runtime.copies import Copied
 from parcomp.runtime.draws import draw
 from parcomp.runtime.mesh import Mesh
+from parcomp.runtime.pinned import BlockPool
 from parcomp.runtime.sharded import Ownership, ShardedTensor
 from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.runtime.streams import SideStream
-
-MASTER_DTYPE = torch.float32
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Flats(NamedTuple):
@@ -42,7 +41,7 @@ class Shards:
     def __init__(self, storage: Storage, mesh: Mesh, plan: Plan, seed: int | None) -> None:
         compute, reduce = DTYPES[plan.precision], DTYPES[plan.reduce]
         self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
-        self.device = mesh.world.device
+        self.plan, self.device = plan, mesh.world.device
         self.draw = partial(draw, seed, mesh.data_rank)
         self.slices = [
             Flats(
@@ -56,28 +55,14 @@ class Shards:
         frozen = [self._cut(unit.frozen, flats.frozen, False) for unit, flats in pairs]
         self.parameters = {p.name: p.parameter for pieces in self.trained + frozen for p in pieces}
 
-        layers = [flats for unit, flats in pairs if unit.is_layer]
-        turns = range(min(2, len(layers)))
-        widest = max((sum(map(self.gathered_size, flats)) for flats in layers), default=0)
-        self.weight_buffers = [torch.empty(widest, dtype=compute, device=self.device) for _ in turns]
-        widest = max((flats.trained.numel() * mesh.shard for flats in layers), default=0)
-        self.gradient_buffers = [
-            torch.empty(widest if mesh.shard > 1 else 0, dtype=reduce, device=self.device) for _ in turns
-        ]
-        self.side_streams = [SideStream(self.device) for _ in range(2 + (mesh.tp > 1))]
-        self.gather_stream, self.reduce_stream = self.side_streams[:2]
+        self.weight_buffers = weight_buffers(storage, plan).allocate(self.device)
+        self.gradient_buffers = gradient_buffers(storage, plan).allocate(self.device)
+        self.host_blocks = BlockPool(self.device)
+        self.side_streams = [SideStream(self.device) for _ in range(4)]
+        self.gather_stream, self.reduce_stream, self.tensor_stream, self.host_stream = self.side_streams
 
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
-
-    @property
-    def tensor_stream(self) -> SideStream:
-        return self.side_streams[2]
-
-    def gathered_size(self, part: torch.Tensor) -> int:
-        """Elements that gathering this slice needs: none where it is whole and ready to compute with."""
-        ready = self.mesh.shard == 1 and part.dtype == self.compute_dtype
-        return 0 if ready else part.numel() * self.mesh.shard
 
     def own_slice(self, whole: torch.Tensor) -> torch.Tensor:
         size = whole.numel() // self.mesh.shard

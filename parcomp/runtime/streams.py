@@ -15,6 +15,7 @@ class SideStream:
         # High priority: a collective that queues behind a GEMM's blocks holds up every other rank.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._finished: dict[object, torch.cuda.Event] = {}
+        self._used = False  # since the last join
 
     @contextmanager
     def task(self, key: object) -> Iterator[None]:
@@ -22,6 +23,7 @@ class SideStream:
         if self._stream is None:
             yield
             return
+        self._used = True
         self._stream.wait_event(torch.cuda.current_stream().record_event())
         with torch.cuda.stream(self._stream):
             yield
@@ -34,6 +36,7 @@ class SideStream:
 
     def join(self) -> None:
         """Holds later computation until every task has finished."""
-        if self._stream is not None:
+        if self._stream is not None and self._used:
             torch.cuda.current_stream().wait_event(self._stream.record_event())
             self._finished.clear()
+            self._used = False

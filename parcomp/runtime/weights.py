@@ -3,6 +3,7 @@
 import torch
 
 from parcomp.runtime import collectives
+from parcomp.runtime.buffers import gathered_sizes
 from parcomp.runtime.shards import Flats, Shards
 
 
@@ -16,7 +17,7 @@ class Weights:
         """Starts gathering a unit, into a shared buffer or else into memory that is held until `release`."""
         shards = self._shards
         parts = shards.slices[unit]
-        sizes = [shards.gathered_size(part) for part in parts]
+        sizes = gathered_sizes(shards.storage.units[unit], shards.plan)
         if buffer is None:
             memory = torch.empty(sum(sizes), dtype=shards.compute_dtype, device=shards.device)
         else:

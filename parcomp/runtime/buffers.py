@@ -1,0 +1,62 @@
+"""The buffers that layers take turns on. Their sizes follow from the storage and a resolved plan alone, so
+the memory model counts what the runtime allocates.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from parcomp.plan import Plan
+from parcomp.runtime.storage import Storage, Unit
+
+MASTER_DTYPE = torch.float32
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """`count` flat tensors of `size` elements each."""
+
+    count: int
+    size: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.size * self.dtype.itemsize
+
+    def allocate(self, device: torch.device) -> list[torch.Tensor]:
+        return [torch.empty(self.size, dtype=self.dtype, device=device) for _ in range(self.count)]
+
+
+def masters_on_host(plan: Plan) -> bool:
+    return plan.offload in ("optimizer", "all")
+
+
+def gathered_sizes(unit: Unit, plan: Plan) -> tuple[int, int]:
+    """Elements that gathering a unit's trained and frozen weights needs: none for those that are whole, on
+    the device and in the compute dtype as they are.
+    """
+    if plan.shard != 1:
+        return unit.trained.size, unit.frozen.size
+    ready = DTYPES[plan.precision] == MASTER_DTYPE and not masters_on_host(plan)
+    return 0 if ready else unit.trained.size, 0
+
+
+def layers_in_turn(storage: Storage, plan: Plan) -> list[int]:
+    """The layers that share the weight buffers. The others stay gathered, in memory of their own."""
+    assert isinstance(plan.keep_gathered, int)
+    return storage.layers[: max(0, len(storage.layers) - plan.keep_gathered)]
+
+
+def weight_buffers(storage: Storage, plan: Plan) -> Buffers:
+    assert isinstance(plan.prefetch, int)
+    sizes = [sum(gathered_sizes(storage.units[unit], plan)) for unit in layers_in_turn(storage, plan)]
+    return Buffers(min(plan.prefetch + 1, len(sizes)), max(sizes, default=0), DTYPES[plan.precision])
+
+
+def gradient_buffers(storage: Storage, plan: Plan) -> Buffers:
+    """There are none without sharding, where each gradient gets memory of its own."""
+    assert isinstance(plan.gradient_buffers, int)
+    sizes = [u.trained.size for u in storage.units if u.is_layer and u.trained.size and plan.shard != 1]
+    return Buffers(min(plan.gradient_buffers, len(sizes)), max(sizes, default=0), DTYPES[plan.reduce])
