@@ -13,6 +13,7 @@ from parcomp.ir.graph import (
     ancestors,
     aten,
     call,
+    inherit,
     is_item,
     is_view,
     packet,
@@ -27,6 +28,7 @@ from parcomp.ir.operators import ops
 from parcomp.ir.program import Program, Segment, Value, span
 from parcomp.ir.sizes import Symbols, same
 from parcomp.passes.joint import trace_joint
+from parcomp.passes.origins import origins
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.simplify import drop_identity
 
@@ -114,6 +116,7 @@ def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segm
             raise refusal(segment.outputs[0], "a derivative in it makes a tensor from Python data.")
         node = declared[old] = graph.placeholder(old.name)
         node.meta.update(val=val(old), needs_grad=False)
+        inherit(node, old)
         if "span" in original_of[old].meta:
             node.meta["span"] = span(original_of[old])
         return node
@@ -127,6 +130,8 @@ def _joint(segment: Segment, seeded: tuple[bool, ...], symbols: Symbols) -> Segm
         rewrite(graph, rule)
     _copy_views_of_weights(graph)
     _keep_contiguous(graph)
+    for node, origin in origins(graph).items():
+        node.meta.update(origin)
 
     count = len(segment.outputs)
     new_primals = [declared[old] for old in traced[: len(primals)]]
@@ -180,5 +185,6 @@ def _fold_residual_gradient(graph: Graph, node: Node) -> Node | None:
             continue
         if alike(dx, other) and norm.args[-1] is None and other < norm:
             norm.update_arg(len(norm.args) - 1, other)
+            dx.meta.update({"layout": node.meta["layout"]} if "layout" in node.meta else {})
             return dx
     return None

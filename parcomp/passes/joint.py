@@ -1,17 +1,20 @@
 """Traces a segment's forward and backward together, with `make_fx` over PyTorch's autograd."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parcomp.errors import TraceError
-from parcomp.ir.graph import added_since, evaluate, newest, placeholders, refusal, schema, val
+from parcomp.ir.graph import added_since, evaluate, newest, packet, placeholders, refusal, schema, val
+from parcomp.ir.layout import WHOLE, Layout
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Segment
 from parcomp.ir.sizes import Symbols
+from parcomp.passes.origins import gradient_layout, origins
 from parcomp.torch_private import enable_python_dispatcher
 
 
@@ -54,6 +57,52 @@ class _Opaque(torch.autograd.Function):
         return None, *(found[wanted.index(i)] if i in wanted else None for i in range(len(ctx.inputs)))
 
 
+class _Marks:
+    """Hands each node's origin and layout on to the nodes that are traced for it and for its derivative."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._origins = origins(segment.graph)
+        self._last = newest(self._tracer.graph)
+        self._current: Node | None = None
+        self._hooked: set[int] = set()
+
+    def forward(self, node: Node, value: Any) -> None:
+        """Call it as soon as `value` has been traced."""
+        self._current = node
+        for added in self.flush():
+            if node.meta.get("own_seed"):
+                added.meta["own_seed"] = True
+        if isinstance(value, torch.Tensor):
+            self._lay_out(value, self._origins[node].get("layout"))
+            if value.requires_grad and id(value) not in self._hooked:
+                self._hooked.add(id(value))
+                value.register_hook(partial(self._backward, node))
+
+    def _backward(self, node: Node, grad: torch.Tensor | None) -> None:
+        """Autograd calls this with a value's whole gradient, just before it runs that value's derivative."""
+        if node.op != "placeholder":
+            self.flush()
+            self._current = node
+        if grad is not None and (layout := self._origins[node].get("layout")):
+            self._lay_out(grad, gradient_layout(node, layout))
+
+    def flush(self) -> list[Node]:
+        """Marks the nodes that have been traced since the last time."""
+        added = added_since(self._tracer.graph, self._last)
+        origin = self._origins[self._current] if self._current else {}
+        for node in added:
+            node.meta.update({key: origin[key] for key in ("module", "line") if key in origin})
+            if packet(node) in (ops.all_gather, ops.all_reduce):
+                node.meta["layout"] = WHOLE
+        self._last = newest(self._tracer.graph)
+        return added
+
+    def _lay_out(self, tensor: torch.Tensor, layout: Layout | None) -> None:
+        if layout and (slot := get_proxy_slot(tensor, self._tracer, None)):
+            slot.proxy.node.meta.setdefault("layout", layout)
+
+
 def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque: list[Node]) -> GraphModule:
     primals = placeholders(segment.graph)
     sizes = {symbol: dimension.value for symbol, dimension in symbols.free().items()}
@@ -62,9 +111,8 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
         tensors = flat[len(sizes) :]
         values = dict(zip(primals, tensors, strict=False))
         bound = dict(zip(sizes, flat, strict=False))
-        traced = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        marks = _Marks(segment)
         for node in segment.graph.nodes:
-            last = newest(traced)
             try:
                 if node in opaque:
                     values[node] = _Opaque.apply(node.target, *(values[x] for x in node.args))
@@ -72,9 +120,7 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
                     evaluate([node], values, bound, torch.device("cpu"))
             except Exception as error:
                 raise refusal(node, f"{node.target} fails on it: {error}") from error
-            if node.meta.get("own_seed"):
-                for added in added_since(traced, last):
-                    added.meta["own_seed"] = True
+            marks.forward(node, values.get(node))
         outputs = [values[x] for x in segment.outputs]
         given = zip(
             (values[seed] for seed in seeds if seed is not None), tensors[len(primals) :], strict=True
@@ -86,6 +132,7 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
             roots, cotangents = zip(*pairs, strict=True)
             found = torch.autograd.grad(roots, [values[x] for x in wanted], cotangents, allow_unused=True)
             grads = dict(zip(wanted, found, strict=True))
+            marks.flush()
         return [*outputs, *(grads.get(x) for x in primals)]
 
     def blank(node: Node, requires_grad: bool) -> torch.Tensor:

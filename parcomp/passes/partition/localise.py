@@ -43,6 +43,7 @@ def localise(
             rewriter.operate(node, *chosen[node])
     results = [rewriter.read(x, layout) for x, layout in zip(segment.outputs, leaving, strict=True)]
     rewriter.graph.output(results)
+    rewriter.record_layouts()
     prune(rewriter.graph)
     inputs = tuple(rewriter.read(x, arriving[x]) for x in segment.inputs)
     return replace(segment, graph=rewriter.graph, inputs=inputs, outputs=tuple(results))
@@ -96,6 +97,11 @@ class _Rewriter:
             versions[layout] = self._convert(value, layout)
             inherit(versions[layout], value)
         return versions[layout]
+
+    def record_layouts(self) -> None:
+        for versions in self._versions.values():
+            for layout, node in versions.items():
+                node.meta.setdefault("layout", layout)
 
     def _convert(self, value: Node, layout: Layout) -> Node:
         source, made = next(iter(self._versions[value].items()))
