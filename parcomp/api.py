@@ -58,7 +58,7 @@ def compile(
             for unit, trained, s in storage.slots()
         )
         facts["buffers"] = "\n".join(f"{name}: {b.dtype}{list(b.shape)}" for name, b in model.named_buffers())
-        facts["order of collectives"] = "\n".join(map(str, itinerary(storage)))
+        facts["order of collectives"] = "\n".join(map(str, itinerary(storage, plan)))
 
     with torch.inference_mode(False), torch.no_grad():
         mesh = build_mesh(world, plan)

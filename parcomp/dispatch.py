@@ -19,7 +19,8 @@ from parcomp.runtime.shards import Shards
 from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
 from parcomp.trace.skeleton import Installed
-from parcomp.variant import Variant, build_variant, trace_call
+from parcomp.tracing import trace_call
+from parcomp.variant import Variant, build_variant
 
 _MANY_TRACES = 16
 _MOST_KEPT = 64

@@ -13,7 +13,7 @@ from parcomp.ir.program import Trace
 from parcomp.plan import Plan
 from parcomp.trace import huggingface
 from parcomp.trace.signature import Call, Returned
-from parcomp.variant import trace_call
+from parcomp.tracing import trace_call
 
 Arguments = tuple[Any, ...] | Mapping[str, Any]
 

@@ -1,5 +1,7 @@
 """The way from a trace to a schedule: the passes, in order."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from parcomp.ir.program import Program, Trace
@@ -11,12 +13,15 @@ from parcomp.passes.fuse import fuse_operators, fuse_projections
 from parcomp.passes.loss import fuse_loss
 from parcomp.passes.overlap import overlap_collectives
 from parcomp.passes.partition import mark_edges, partition, pins, split_weights
-from parcomp.passes.place import place_activations
+from parcomp.passes.place import Recipe, place_activations
 from parcomp.passes.reuse import reuse_memory
 from parcomp.passes.schedule import schedule
 from parcomp.passes.simplify import simplify
 from parcomp.plan import Plan
 from parcomp.runtime.storage import Storage
+
+# Is shown each pass's name and result. The next pass may change those graphs in place.
+Watch = Callable[[str, Program], None]
 
 
 def prepare(trace: Trace, plan: Plan, training: bool) -> Trace:
@@ -38,17 +43,32 @@ def store(model: nn.Module, trace: Trace | None, plan: Plan, rank: int) -> Stora
     )
 
 
-def lower(trace: Trace, storage: Storage, plan: Plan) -> Schedule:
-    """The passes over segments. The plan is a resolved one."""
-    assert isinstance(plan.shard, int)
-    program = partition(_fused(trace, storage, plan))
-    program = fuse_projections(program) if plan.kernels != "torch" else program
-    program = differentiate(program)
-    program = place_activations(program, plan.recompute)
-    program = overlap_collectives(program)
-    program = reuse_memory(program)
-    return schedule(program, plan.shard)
+def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:
+    """The passes up to differentiation, which depend on neither the call's sizes nor the hardware."""
+    program = _seen(watch, "partition", partition(_fused(trace, storage, plan, watch)))
+    program = _seen(watch, "merge", fuse_projections(program) if plan.kernels != "torch" else program)
+    return _seen(watch, "differentiate", differentiate(program))
 
 
-def _fused(trace: Trace, storage: Storage, plan: Plan) -> Program:
-    return fuse_operators(fold_layers(trace, storage), everything=plan.kernels != "torch")
+def finish(program: Program, plan: Plan, recipe: Recipe = (), watch: Watch | None = None) -> Schedule:
+    """The rest, with what the memory planner chose. The plan is a resolved one."""
+    program = _seen(watch, "place", place_activations(program, plan.recompute, recipe))
+    program = _seen(watch, "overlap", overlap_collectives(program))
+    program = _seen(watch, "reuse", reuse_memory(program))
+    return schedule(program, plan)
+
+
+def lower(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Schedule:
+    """All passes over segments, where memory is no limit."""
+    return finish(derive(trace, storage, plan, watch), plan, watch=watch)
+
+
+def _fused(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:
+    program = _seen(watch, "fold", fold_layers(trace, storage))
+    return _seen(watch, "fuse", fuse_operators(program, everything=plan.kernels != "torch"))
+
+
+def _seen(watch: Watch | None, name: str, program: Program) -> Program:
+    if watch is not None:
+        watch(name, program)
+    return program

@@ -2,8 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,11 +25,9 @@ from parcomp.plan import Plan
 from parcomp.runtime.call import Executable
 from parcomp.runtime.mesh import World
 from parcomp.runtime.sameness import Shared
-from parcomp.runtime.shards import DTYPES
 from parcomp.runtime.storage import Storage
-from parcomp.torch_private import shape_config
-from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
+from parcomp.tracing import compiling
 
 
 @dataclass(frozen=True)
@@ -54,26 +51,6 @@ class Variant:
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         varying = (tensors[d.input].shape[d.dim] for d in self.dimensions)
         return all(tensors[i].shape[dim] == n for i, dim, n in self.fixed) and self.guard(*varying)
-
-
-@contextmanager
-def compiling(device: torch.device) -> Iterator[None]:
-    """Sizes 0 and 1 are not assumed away, so a model's branch on them is a condition of the trace."""
-    grad = torch.is_grad_enabled()
-    with (
-        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(devices=[]),
-    ):
-        yield
-
-
-def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
-    with compiling(device):
-        trace, returned = capture(model, call, DTYPES[plan.precision])
-        return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
 
 
 def settle_storage(model: nn.Module, trace: Trace | None, plan: Plan, world: World) -> Storage:

@@ -8,7 +8,7 @@ from parcomp import Plan, pipeline
 from parcomp.codegen.module import emit
 from parcomp.plan import resolve
 from parcomp.trace.signature import Call
-from parcomp.variant import compiling, trace_call
+from parcomp.tracing import compiling, trace_call
 
 TOKENS = {"input_ids": torch.zeros(2, 8, dtype=torch.long), "labels": torch.zeros(2, 8, dtype=torch.long)}
 

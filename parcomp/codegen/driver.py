@@ -4,12 +4,15 @@ An edge into the compute stream is a `wait`. An edge out of it needs no line: a 
 after all the computation that was issued before it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from parcomp.codegen.loops import Index, Line, Turn, roll
 from parcomp.codegen.segments import Functions
-from parcomp.ir.program import Program, Segment, Value, span
+from parcomp.ir.program import Program, Segment, Value, dying_values, span
 from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task
+
+_WAITS = {Action.REDUCE: "grads.wait(", Action.RELOAD: "host.wait("}
 
 
 def differentiable(program: Program) -> tuple[bool, ...]:
@@ -31,11 +34,18 @@ class Driver:
         self._names, self._functions = names, functions
         self._sizes = self._program.symbols.names()
         self._tp = ["tp"] * (self._program.storage.tp > 1)
+        self._host = ["host"] * schedule.offloads
         self._has_grad: set[Value] = set()
+        self._dying = dying_values(self._program)
+        self._buffers: dict[str, int] = defaultdict(int)
+        for access in (task.fills for task in schedule.tasks):
+            if access is not None and access.turn is not None:
+                self._buffers[access.pool] = max(self._buffers[access.pool], access.turn + 1)
 
     def forward(self) -> Iterator[str]:
         program, names = self._program, self._names
-        parameters = ["weights", *self._tp, "draw", *(names[x] for x in program.inputs), *self._sizes]
+        parameters = ["weights", *self._host, *self._tp, "draw"]
+        parameters += [*(names[x] for x in program.inputs), *self._sizes]
         yield f"def forward({', '.join(parameters)}):"
         yield "    saved = {}"
         yield from self._tasks(Phase.FORWARD)
@@ -46,7 +56,8 @@ class Driver:
         program = self._program
         seeded = [x for x, wanted in zip(program.outputs, differentiable(program), strict=True) if wanted]
         self._has_grad = set(seeded)
-        parameters = ["weights", *self._tp, "grads", "saved", *map(self._grad, seeded), *self._sizes]
+        parameters = ["weights", *self._host, *self._tp, "grads", "saved"]
+        parameters += [*map(self._grad, seeded), *self._sizes]
         yield f"def backward({', '.join(parameters)}):"
         yield from self._tasks(Phase.BACKWARD)
         returned = [f"{i}: {self._grad(x)}" for i, x in enumerate(program.inputs) if x in self._has_grad]
@@ -64,32 +75,46 @@ class Driver:
             return
         subject = Index(task.subject)
         if task.stream == "compute":
-            reductions = (t for t in self._schedule.dag.predecessors(task) if t.action is Action.REDUCE)
-            yield from (("grads.wait(", Index(reduction.subject), ")") for reduction in reductions)
+            awaited = (t for t in self._schedule.dag.predecessors(task) if t.action in _WAITS)
+            yield from ((_WAITS[before.action], Index(before.subject), ")") for before in awaited)
         if task.action is Action.GATHER:
-            yield "weights.prefetch(", subject, *_buffer(task.fills), ")"
+            yield "weights.prefetch(", subject, *self._buffer(task.fills), ")"
         elif task.action is Action.RELEASE:
             yield "weights.release(", subject, ")"
         elif task.action is Action.CLAIM:
             unwritten = self._unwritten(task.subject)
-            yield "grads.claim(", subject, *_buffer(task.fills), f", zero={unwritten})" if unwritten else ")"
+            zero = f", zero={unwritten}" if unwritten else ""
+            yield "grads.claim(", subject, *self._buffer(task.fills), f"{zero})"
         elif task.action is Action.REDUCE:
             yield "grads.reduce(", subject, ")"
         elif task.action is Action.SUM_COPIES:
             yield ("grads.sum_copies()",)
+        elif task.action is Action.OFFLOAD:
+            segment = self._program.steps[task.subject].segment
+            entries = [segment.saved.index(x) for x in segment.offloaded]
+            yield "host.offload(", subject, ", saved[", subject, f"], {entries})"
+        elif task.action in (Action.DROP, Action.RELOAD):
+            yield f"host.{task.action.value}(", subject, ")"
         elif task.phase is Phase.FORWARD:
-            yield self._forward_step(task)
+            yield from self._forward_step(task)
         else:
             yield from self._backward_step(task)
 
-    def _forward_step(self, task: Task) -> Line:
+    def _buffer(self, access: Access | None) -> Line:
+        if access is None or access.turn is None:
+            return ()
+        return ", buffer=", Turn(access.turn, self._buffers[access.pool])
+
+    def _forward_step(self, task: Task) -> Iterator[Line]:
         step = self._program.steps[task.subject]
         functions = self._functions[step.segment]
         targets: list[Line] = [(self._names[x],) for x in step.outputs]
         targets += [("saved[", Index(task.subject), "]")] * functions.saves
         arguments = [*((self._names[x],) for x in step.inputs), *_weights(task)]
         arguments += [(name,) for name in functions.forward_extras]
-        return _assignment(targets, f"{functions.name}_forward", arguments)
+        yield _assignment(targets, f"{functions.name}_forward", arguments)
+        dead = (self._names[x] for x in self._dying[task.subject])
+        yield from _deletion(dead, rebound=[self._names[x] for x in step.outputs])
 
     def _backward_step(self, task: Task) -> Iterator[Line]:
         step = self._program.steps[task.subject]
@@ -109,6 +134,9 @@ class Driver:
         for value, target in zip(found, targets, strict=True):
             if value in self._has_grad:
                 yield (f"{self._grad(value)} = {self._grad(value)} + {target}",)
+        added = [target for x, target in zip(found, targets, strict=True) if x in self._has_grad]
+        spent = [self._grad(x) for x in given if x not in self._program.outputs]
+        yield from _deletion([*spent, *added], rebound=map(self._grad, found))
         self._has_grad.update(found)
 
     def _unwritten(self, unit: int) -> list[tuple[int, int]]:
@@ -125,12 +153,14 @@ class Driver:
         return [(slot.offset, slot.stop) for slot in slots if slot.name not in written]
 
 
-def _buffer(access: Access | None) -> Line:
-    return () if access is None or access.turn is None else (", buffer=", Turn(access.turn))
+def _deletion(names: Iterable[str], rebound: Iterable[str]) -> Iterator[Line]:
+    kept = set(rebound)
+    if dead := [name for name in names if name not in kept]:
+        yield (f"del {', '.join(dead)}",)
 
 
 def _weights(task: Task) -> list[Line]:
-    return [("weights.wait(", Index(access.unit), ")") for access in task.reads]
+    return [("weights.wait(", Index(access.unit), ")") for access in task.reads if access.pool == "weights"]
 
 
 def _assignment(targets: Sequence[Line], function: str, arguments: Sequence[Line]) -> Line:

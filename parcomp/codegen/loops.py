@@ -15,9 +15,10 @@ class Index:
 
 @dataclass(frozen=True)
 class Turn:
-    """One of the two shared buffers, which may alternate with the loop."""
+    """One of `count` shared buffers, which may take turns with the loop."""
 
     value: int
+    count: int
 
 
 Line = tuple[str | Index | Turn, ...]
@@ -56,13 +57,17 @@ def _repeats(lines: Sequence[Line], start: int, period: int) -> tuple[int, int]:
 def _moved(part: str | Index | Turn, distance: int) -> str | Index | Turn:
     if isinstance(part, str):
         return part
-    return Index(part.value + distance) if isinstance(part, Index) else Turn((part.value + distance) % 2)
+    if isinstance(part, Turn):
+        return Turn((part.value + distance) % part.count, part.count)
+    return Index(part.value + distance)
 
 
 def _in_loop(part: str | Index | Turn, first: int, stride: int) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Turn):
-        return str(part.value) if stride % 2 == 0 else "(i + 1) % 2" if (part.value - first) % 2 else "i % 2"
+        shift = (part.value - first) % part.count
+        moving = f"(i + {shift}) % {part.count}" if shift else f"i % {part.count}"
+        return moving if stride % part.count else str(part.value)
     offset = part.value - first
     return f"i {'+' if offset > 0 else '-'} {abs(offset)}" if offset else "i"

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from parcomp.ir.graph import aten, is_item, packet, val
 from parcomp.ir.operators import ops
-from parcomp.ir.program import Program, Segment, Span, Value, span
+from parcomp.ir.program import Program, Segment, Span, Value, dying_values, span
 
 _RESERVED = frozenset(
     (
@@ -21,6 +21,7 @@ _RESERVED = frozenset(
             "draw",
             "forward",
             "grads",
+            "host",
             "i",
             "kernels",
             "math",
@@ -84,12 +85,9 @@ def name_values(program: Program) -> dict[Value, str]:
         return scope.take(re.sub(r"^[^A-Za-z0-9]*grad(?=[^A-Za-z0-9]|$)", "gradient", wanted))
 
     names = {value: take(value.name.rpartition(".")[2]) for value in program.inputs}
-    lasting = {*program.inputs, *program.outputs, *(new for _, new in program.updates)}
-    last_read = {value: index for index, step in enumerate(program.steps) for value in step.inputs}
-    for index, step in enumerate(program.steps):
-        for value in step.inputs:
-            if last_read[value] == index and value not in lasting:
-                scope.free(names[value])
+    for step, dying in zip(program.steps, dying_values(program), strict=True):
+        for value in dying:
+            scope.free(names[value])
         for value, node in zip(step.outputs, step.segment.outputs, strict=True):
             names[value] = take(value.name or _role(node))
     return names

@@ -1,6 +1,5 @@
 """Prints a segment as a forward function and a backward function."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch.fx import Node
@@ -9,10 +8,12 @@ from parcomp.codegen.expressions import Printer
 from parcomp.codegen.names import Scope, comment, name_nodes
 from parcomp.ir.exchanges import EXCHANGES, communicates
 from parcomp.ir.graph import packet, val
-from parcomp.ir.launch import Launch, launches
-from parcomp.ir.operators import DESTINATIONS, is_random
+from parcomp.ir.launch import launches
+from parcomp.ir.operators import is_random
 from parcomp.ir.program import Segment, span
+from parcomp.ir.schedule import Phase
 from parcomp.ir.sizes import Symbols
+from parcomp.ir.statements import Statement, statements, stores
 
 _COMMENT_COLUMN = 88
 
@@ -59,8 +60,9 @@ class Functions:
         ]
         parameters += self.forward_extras
         yield f"def {self.name}_forward({', '.join(parameters)}):"
-        yield from (f"    # {names[x]}: {self._printer.type_of(x)}" for x in segment.inputs)
-        yield from self._body(segment.forward, {*segment.outputs, *segment.saved}, in_backward=False)
+        for x in segment.inputs:
+            yield f"    # {names[x]}: {self._printer.type_of(x)}{', offloaded' * (x in segment.offloaded)}"
+        yield from self._body(Phase.FORWARD)
         returned = [names[x] for x in segment.outputs] + [f"[{', '.join(self._saved)}]"] * self.saves
         yield f"    return {', '.join(returned)}".rstrip()
 
@@ -74,70 +76,41 @@ class Functions:
             yield f"    {pack(self._saved)} = saved"
             yield "    saved.clear()"
         returned = [grad for grad in segment.input_grads if grad is not None]
-        yield from self._body(segment.backward, set(returned), in_backward=True)
+        yield from self._body(Phase.BACKWARD)
         if returned:
             yield f"    return {', '.join(names[grad] for grad in returned)}"
 
-    def _body(self, nodes: tuple[Node, ...], lasting: set[Node], in_backward: bool) -> Iterator[str]:
+    def _body(self, phase: Phase) -> Iterator[str]:
         segment, names = self.segment, self._names
-        calls = launches(segment, nodes)
-        for weight in dict.fromkeys(x for launch in calls for x in launch.inputs if "span" in x.meta):
+        body, stored = statements(segment, phase), stores(segment, phase)
+        for weight in dict.fromkeys(x for s in body for x in s.launch.inputs if "span" in x.meta):
             flat = f"{self._flats[span(weight).unit]}.{'trained' if span(weight).trained else 'frozen'}"
             yield annotate(
                 f"    {names[weight]} = {_view(flat, weight)}", comment(", ".join(span(weight).names))
             )
-
-        stores: dict[Node, list[Node]] = defaultdict(list)
-        for weight, grad in segment.weight_grads.items() if in_backward else ():
-            stores[grad].append(weight)
-        for grad in (grad for grad in stores if grad not in nodes):
-            yield from self._store(grad, stores[grad])
-
-        readers = Counter(x for launch in calls for x in launch.inputs)
-        for launch in calls:
-            node = launch.node
-            outputs = self._outputs(node, nodes) + [launch.byproduct] * bool(launch.byproduct)
-            direct = {
-                x: DESTINATIONS[packet(node), index]
-                for index, x in enumerate(outputs)
-                if x is not None and (packet(node), index) in DESTINATIONS and len(stores.get(x, ())) == 1
-                if not readers[x] and x not in lasting and stores[x][0] not in segment.accumulated
-                if x not in segment.zeroed
-            }
-            bound = [x if x not in direct else None for x in outputs]
-            destinations = {keyword: self._destination(stores[x][0]) for x, keyword in direct.items()}
-            yield from self._statement(launch, bound, destinations, in_backward)
-            yield from (f"    tp.wait({names[x]})" for x in launch.awaited)
-            made = [x for x in bound if x is not None]
-            for x in made:
+        for grad in (grad for grad in stored if grad not in segment.backward):
+            yield from self._store(grad, stored[grad])
+        for statement in body:
+            yield from self._statement(statement, in_backward=phase is Phase.BACKWARD)
+            yield from (f"    tp.wait({names[x]})" for x in statement.launch.awaited)
+            for x in statement.made:
                 if x in segment.zeroed:
                     yield annotate(f"    {names[x]} = torch.zeros_like({names[x]})", "no gradient comes here")
-                yield from self._store(x, stores.get(x, []))
-            readers.subtract(launch.inputs)
-            dead = [x for x in (*launch.inputs, *made) if not readers[x] and x not in lasting]
-            # A forward's inputs are the caller's, and weights are views: dropping them frees nothing.
-            dead = [x for x in dead if x.op != "placeholder" or (in_backward and x in segment.saved)]
-            if dead and launch is not calls[-1]:
-                yield f"    del {', '.join(names[x] for x in dead)}"
+                yield from self._store(x, stored.get(x, []))
+            if statement.dead and statement is not body[-1]:
+                yield f"    del {', '.join(names[x] for x in statement.dead)}"
 
-    def _outputs(self, node: Node, nodes: tuple[Node, ...]) -> list[Node | None]:
-        """What a call binds, result by result; None for one that this pass does not use."""
-        if not isinstance(val(node), tuple | list):
-            return [node if val(node) is not None else None]
-        used = {user.args[1]: user for user in node.users if user in nodes}
-        return [used.get(index) for index in range(len(val(node)))]
-
-    def _statement(
-        self, launch: Launch, bound: list[Node | None], destinations: dict[str, str], in_backward: bool
-    ) -> Iterator[str]:
+    def _statement(self, statement: Statement, in_backward: bool) -> Iterator[str]:
+        launch, made = statement.launch, statement.made
+        destinations = {keyword: self._destination(weight) for keyword, weight in statement.direct.items()}
         node, code = launch.node, self._printer.call(launch, destinations)
-        made = [x for x in bound if x is not None]
         if made:
-            targets = [self._names[x] if x is not None else "_" for x in bound]
+            targets = [self._names[x] if x is not None else "_" for x in statement.bound]
             is_several = launch.byproduct or isinstance(val(node), tuple | list)
             code = f"{pack(targets) if is_several else targets[0]} = {code}"
         notes = [self._printer.type_of(made[0])] if made else []
         notes += ["recomputed"] * (in_backward and node in self.segment.placements)
+        notes += ["offloaded"] * (not in_backward and any(x in self.segment.offloaded for x in made))
         if node in self._seeds:
             if not in_backward:
                 yield f"    {self._seeds[node]} = draw({'own=True' * ('own_seed' in node.meta)})"

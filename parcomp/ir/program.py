@@ -185,3 +185,13 @@ class Program:
         covered = span(weight)
         slots = self.storage.units[step.units[covered.unit]].trained.slots
         return [slot.name for slot in slots if covered.offset <= slot.offset and slot.stop <= covered.stop]
+
+
+def dying_values(program: Program) -> list[list[Value]]:
+    """For each step, the inputs that forward needs no longer once it has run."""
+    lasting = {*program.inputs, *program.outputs, *(new for _, new in program.updates)}
+    last_read = {value: index for index, step in enumerate(program.steps) for value in step.inputs}
+    return [
+        [value for value in step.inputs if last_read[value] == index and value not in lasting]
+        for index, step in enumerate(program.steps)
+    ]

@@ -40,8 +40,8 @@ class Phase(enum.Enum):
 class Access:
     """A task's use of a buffer, which holds the weights or the gradient of one unit at a time."""
 
-    pool: str  # "weights" or "gradients"
-    unit: int
+    pool: str  # "weights", "gradients", or "offloaded" for values of a step
+    unit: int  # or that step
     turn: int | None  # which of the pool's shared buffers; None for the unit's own memory
 
     @property
@@ -78,6 +78,10 @@ class Schedule:
     program: Program
     tasks: tuple[Task, ...]
     dag: "nx.DiGraph[Task]"
+
+    @property
+    def offloads(self) -> bool:
+        return any(task.action is Action.OFFLOAD for task in self.tasks)
 
     def collectives(self) -> list[tuple[Action, Phase, int]]:
         moving = (task for task in self.tasks if task.stream not in ("compute", "host"))

@@ -20,10 +20,10 @@ _GEMMS = (
 
 
 def overlap_collectives(program: Program) -> Program:
-    return program.map_segments(_overlap)
+    return program.map_segments(overlap_segment)
 
 
-def _overlap(segment: Segment) -> Segment:
+def overlap_segment(segment: Segment) -> Segment:
     order = list(segment.backward)
     collectives = [node for node in order if is_collective(node)]
     for node in collectives:

@@ -1,7 +1,12 @@
-"""Decides, for each value that backward needs, whether it is kept or recomputed."""
+"""Says of each value that backward needs whether it is kept, recomputed or offloaded."""
 
 import enum
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from torch.fx import Node
 
@@ -20,23 +25,58 @@ class Policy(enum.Enum):
 _NEARLY_FREE = (ops.rms_norm, ops.layer_norm, ops.gated, ops.gated_pair, aten.gelu, aten.silu)
 
 
-def place_activations(program: Program, recompute: str | int) -> Program:
-    """A number recomputes the first so many layers. "full" is every layer, or a model without any."""
-    layers = program.storage.layers
-    whole = layers[:recompute] if isinstance(recompute, int) else layers
-    placed: dict[tuple[Segment, Policy], Segment] = {}
-    steps = []
-    for step in program.steps:
-        if recompute in ("auto", "none"):
-            policy = Policy(recompute)
-        else:
-            policy = (
-                Policy.FULL if step.layer in whole or (recompute == "full" and not layers) else Policy.NONE
-            )
-        if (step.segment, policy) not in placed:
-            placed[step.segment, policy] = apply_placements(step.segment, _choose(step.segment, policy))
-        steps.append(replace(step, segment=placed[step.segment, policy]))
+# A value as its operator, the number of that call among the operator's, and which result it is. Unlike a
+# position in the graph, that is the same on tensor-parallel ranks whose parts differ in size.
+Key = tuple[str, int, int]
+
+
+class Changes(NamedTuple):
+    """The values that a step does not keep though its policy would."""
+
+    recomputed: frozenset[Key] = frozenset()
+    offloaded: frozenset[Key] = frozenset()
+
+
+Recipe = tuple[Changes, ...]  # for each step, or empty where there are none
+
+
+def place_activations(program: Program, recompute: str | int, recipe: Recipe = ()) -> Program:
+    placed = functools.cache(place_segment)
+    chosen = zip(policies(program, recompute), recipe or [Changes()] * len(program.steps), strict=True)
+    steps = (replace(s, segment=placed(s.segment, *x)) for s, x in zip(program.steps, chosen, strict=True))
     return replace(program, steps=tuple(steps))
+
+
+def policies(program: Program, recompute: str | int) -> list[Policy]:
+    """Each step's. A number recomputes the first so many layers. "full" is all, or a model without any."""
+    if recompute in ("auto", "none"):
+        return [Policy(recompute)] * len(program.steps)
+    layers = program.storage.layers
+    whole = set(layers[:recompute] if isinstance(recompute, int) else layers)
+    everything = recompute == "full" and not layers
+    return [Policy.FULL if step.layer in whole or everything else Policy.NONE for step in program.steps]
+
+
+def place_segment(segment: Segment, policy: Policy, changes: Changes) -> Segment:
+    placements = by_policy(segment, policy)
+    for node, key in keys(segment).items():
+        if placements.get(node) is not Placement.RECOMPUTE and key in changes.offloaded:
+            placements[node] = Placement.OFFLOAD
+        elif node in placements and key in changes.recomputed:
+            placements[node] = Placement.RECOMPUTE
+    return apply_placements(segment, placements)
+
+
+def keys(segment: Segment) -> dict[Node, Key]:
+    """Of the inputs, and of the values that forward computes."""
+    found = {node: ("input", index, 0) for index, node in enumerate(segment.inputs)}
+    numbers: dict[Any, Iterator[int]] = defaultdict(itertools.count)
+    for node in _forward_calls(segment):
+        if is_item(node):
+            found[node] = (*found[node.all_input_nodes[0]][:2], cast(int, node.args[1]) + 1)
+        else:
+            found[node] = str(packet(node)), next(numbers[packet(node)]), 0
+    return found
 
 
 def _forward_calls(segment: Segment) -> list[Node]:
@@ -46,7 +86,7 @@ def _forward_calls(segment: Segment) -> list[Node]:
     return [node for node in calls if node in needed or (is_item(node) and node.args[0] in needed)]
 
 
-def _choose(segment: Segment, policy: Policy) -> dict[Node, Placement]:
+def by_policy(segment: Segment, policy: Policy) -> dict[Node, Placement]:
     placements = {}
     from_weights = set(segment.weights)
     for node in _forward_calls(segment):
@@ -73,7 +113,7 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
     """Orders both passes. A value is recomputed just before backward first reads it."""
 
     def is_given(node: Node) -> bool:
-        return node.op == "placeholder" or placements.get(node) is Placement.KEEP
+        return node.op == "placeholder" or placements.get(node) in (Placement.KEEP, Placement.OFFLOAD)
 
     computed = {x for x in ancestors(segment.gradients, stop=is_given) if not is_given(x)}
     byproducts = {maker: x for x in sorted(computed) if (maker := _maker(segment, x, computed))}
@@ -95,7 +135,7 @@ def apply_placements(segment: Segment, placements: dict[Node, Placement]) -> Seg
     saved = [x for x in segment.graph.nodes if x in needed and is_given(x)]
     saved = [x for x in saved if "span" not in x.meta and x not in segment.cotangents]
     kept = ancestors([*segment.outputs, *saved, *filter(is_check, placements)])
-    forward = tuple(node for node in placements if node in kept)
+    forward = tuple(node for node in placements if node in kept and node.op != "placeholder")
     return replace(
         segment,
         placements=placements,

@@ -19,10 +19,10 @@ _FRESH = (ops.linear, ops.linear_input_grad)
 
 
 def reuse_memory(program: Program) -> Program:
-    return program.map_segments(_reuse)
+    return program.map_segments(reuse_segment)
 
 
-def _reuse(segment: Segment) -> Segment:
+def reuse_segment(segment: Segment) -> Segment:
     passes = [[x for x in nodes if not is_item(x)] for nodes in (segment.forward, segment.backward)]
     returned = {*segment.outputs, *segment.gradients}
     kept = returned | {*segment.saved}

@@ -18,25 +18,28 @@ from parcomp.ir.exchanges import is_collective
 from parcomp.ir.launch import Launch, launches
 from parcomp.ir.program import Program, Segment, Step
 from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task, check
+from parcomp.ir.statements import calls_in
+from parcomp.plan import Plan
+from parcomp.plan.resolution import settled
 from parcomp.runtime.storage import Storage
 
 FORWARD, BACKWARD = Phase
 
 
-def itinerary(storage: Storage) -> Iterator[tuple[Action, Phase, int]]:
+def itinerary(storage: Storage, plan: Plan) -> Iterator[tuple[Action, Phase, int]]:
     """The collectives of every call in order, and between them each unit's turn to COMPUTE.
 
-    Turn -1 is for what precedes every weight. Each gather is issued one turn ahead of its use.
+    Turn -1 is for what precedes every weight. Each gather is issued `prefetch` turns ahead of its use.
     """
-    units = range(len(storage.units))
+    units, ahead = range(len(storage.units)), settled(plan.prefetch)
+    yield from ((Action.GATHER, FORWARD, unit) for unit in units[: ahead - 1])
     for turn in (-1, *units):
-        if turn + 1 in units:
-            yield Action.GATHER, FORWARD, turn + 1
+        if turn + ahead in units:
+            yield Action.GATHER, FORWARD, turn + ahead
         yield Action.COMPUTE, FORWARD, turn
-    layers = storage.layers[::-1]
-    following = dict(itertools.pairwise(layers))
-    if layers:
-        yield Action.GATHER, BACKWARD, layers[0]
+    layers = _taking_turns(storage, plan)[::-1]
+    following = dict(zip(layers, layers[ahead:], strict=False))
+    yield from ((Action.GATHER, BACKWARD, unit) for unit in layers[:ahead])
     for turn in (*reversed(units), -1):
         if turn in following:
             yield Action.GATHER, BACKWARD, following[turn]
@@ -45,19 +48,29 @@ def itinerary(storage: Storage) -> Iterator[tuple[Action, Phase, int]]:
             yield Action.REDUCE, BACKWARD, turn
 
 
-def schedule(program: Program, shard: int) -> Schedule:
-    tasks = _release_after_last_use(list(_tasks(program, shard)))
-    result = Schedule(program, tuple(tasks), _dependencies(tasks))
+def _taking_turns(storage: Storage, plan: Plan) -> list[int]:
+    """The layers that use the shared weight buffers. The others stay gathered until backward."""
+    return storage.layers[: len(storage.layers) - settled(plan.keep_gathered)]
+
+
+def schedule(program: Program, plan: Plan) -> Schedule:
+    result = unchecked_schedule(program, plan)
     check(result)
     return result
 
 
+def unchecked_schedule(program: Program, plan: Plan) -> Schedule:
+    """For pricing a candidate, which will never run."""
+    tasks = _release_after_last_use(list(_tasks(program, plan)))
+    tasks = list(_with_host_copies(tasks, program, plan.offload_horizon))
+    return Schedule(program, tuple(tasks), _dependencies(tasks, settled(plan.gradient_buffers)))
+
+
 def _read(step: Step, phase: Phase) -> list[int]:
-    nodes = step.segment.forward if phase is FORWARD else step.segment.backward
-    return [step.units[position] for position in step.segment.units_read(nodes)]
+    return [step.units[position] for position in step.segment.units_read(calls_in(step.segment, phase))]
 
 
-def _tasks(program: Program, shard: int) -> Iterator[Task]:
+def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
     steps_at: dict[int, list[int]] = defaultdict(list)
     late: set[int] = set()
     reach = -1
@@ -65,10 +78,11 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
         reach = max((reach, *step.units))
         steps_at[reach].append(index)
         late.update(unit for unit in step.units if unit < reach)
-    turns = {unit: position % 2 for position, unit in enumerate(program.storage.layers)}
-    trained = [unit for unit in turns if program.storage.units[unit].trained.size]
+    storage = program.storage
+    turns = {unit: i % (settled(plan.prefetch) + 1) for i, unit in enumerate(_taking_turns(storage, plan))}
     # Without sharding a gradient is written where it stays, and needs no shared buffer.
-    gradient_turns = {unit: position % 2 for position, unit in enumerate(trained) if shard > 1}
+    trained = [unit for unit in storage.layers if storage.units[unit].trained.size and plan.shard != 1]
+    gradient_turns = {unit: i % settled(plan.gradient_buffers) for i, unit in enumerate(trained)}
 
     def weights(unit: int) -> Access:
         return Access("weights", unit, None if unit in late else turns.get(unit))
@@ -78,7 +92,7 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
 
     @functools.cache
     def calls_of(segment: Segment, phase: Phase) -> list[Launch]:
-        return launches(segment, segment.forward if phase is FORWARD else segment.backward)
+        return launches(segment, calls_in(segment, phase))
 
     claimed: set[int] = set()
 
@@ -86,7 +100,7 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
         yield from (Task(Action.CLAIM, BACKWARD, u, fills=gradient(u)) for u in units if u not in claimed)
         claimed.update(units)
 
-    for action, phase, unit in itinerary(program.storage):
+    for action, phase, unit in itinerary(storage, plan):
         if phase is BACKWARD and not any(program.reached):
             return
         if action is Action.GATHER:
@@ -106,7 +120,6 @@ def _tasks(program: Program, shard: int) -> Iterator[Task]:
                 reads = tuple(map(weights, _read(step, phase)))
                 task = Task(action, phase, index, reads=reads, writes=tuple(map(gradient, written)))
                 yield from _parts(task, calls_of(step.segment, phase))
-    storage = program.storage
     if storage.tp > 1 and any(trained and slot.has_copies for _, trained, slot in storage.slots()):
         yield Task(Action.SUM_COPIES, BACKWARD, -1)
 
@@ -142,7 +155,35 @@ def _release_after_last_use(tasks: list[Task]) -> list[Task]:
     return [x for task in tasks for x in (task, *releases[task])]
 
 
-def _dependencies(tasks: list[Task]) -> "nx.DiGraph[Task]":
+def _with_host_copies(tasks: list[Task], program: Program, horizon: int) -> Iterator[Task]:
+    """A step's offloaded values are on the device only while it or one of the next `horizon` - 1 runs."""
+    copying: list[int] = []
+    away: list[int] = []
+
+    def values(step: int) -> Access:
+        return Access("offloaded", step, None)
+
+    for task, following in itertools.zip_longest(tasks, tasks[1:]):
+        step = task.subject
+        if task.action is Action.COMPUTE and task.phase is BACKWARD and not task.part:
+            while away and away[-1] + horizon > step:
+                yield Task(Action.RELOAD, BACKWARD, away[-1], fills=values(away.pop()))
+            if program.steps[step].segment.offloaded:
+                task = replace(task, reads=(*task.reads, values(step)))
+        yield task
+        if task.phase is BACKWARD:
+            continue
+        is_done = task.action is Action.COMPUTE and not (following and following.part)
+        if is_done and program.steps[step].segment.offloaded:
+            yield Task(Action.OFFLOAD, FORWARD, step, fills=values(step))
+            copying.append(step)
+        is_last = following is None or following.phase is BACKWARD
+        while copying and (is_last or (is_done and copying[0] + horizon <= step + 1)):
+            away.append(copying.pop(0))
+            yield Task(Action.DROP, FORWARD, away[-1], writes=(values(away[-1]),))
+
+
+def _dependencies(tasks: list[Task], gradient_buffers: int) -> "nx.DiGraph[Task]":
     dag: nx.DiGraph[Task] = nx.DiGraph()
     latest: dict[str, Task] = {}
     filler: dict[Access, Task] = {}
@@ -162,9 +203,9 @@ def _dependencies(tasks: list[Task]) -> "nx.DiGraph[Task]":
             edges.append((last_user[task.writes[0].buffer], "data"))
             reducing.append(task)
         elif task.action is Action.CLAIM:
-            # At most two gradients are in flight, also where they have memory of their own.
-            edges += [(reduce, "reuse") for reduce in reducing[:-1]]
-            del reducing[:-1]
+            # No more gradients are in flight than there are buffers, also where they have their own memory.
+            while len(reducing) >= gradient_buffers:
+                edges.append((reducing.pop(0), "reuse"))
         elif task.action is Action.GATHER and task.fills is not None:
             edges.append((last_user.get(task.fills.buffer), "reuse"))
         dag.add_edges_from(

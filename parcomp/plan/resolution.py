@@ -52,6 +52,12 @@ def resolve(
     return _split_global_tokens(plan, data_size=world // tp)
 
 
+def settled(value: int | str | None) -> int:
+    """A field of a resolved plan, as the number that it is."""
+    assert isinstance(value, int)
+    return value
+
+
 def _refuse_unbuilt(plan: Plan) -> None:
     refusals = []
     for name, (feature, built) in _BUILT.items():

@@ -10,8 +10,8 @@ def run(code):
     return calls
 
 
-def line(name, index, turn):
-    return f"{name}(", Index(index), ", ", Turn(turn), ")"
+def line(name, index, turn, buffers=2):
+    return f"{name}(", Index(index), ", ", Turn(turn, buffers), ")"
 
 
 def test_alternating_buffers_roll_into_one_loop():
@@ -35,12 +35,12 @@ runs = st.tuples(bodies, st.integers(1, 6), st.integers(-2, 2), st.booleans())
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(st.lists(runs, max_size=3))
-def test_rolled_code_makes_the_same_calls(stretches):
+@given(st.lists(runs, max_size=3), st.integers(1, 4))
+def test_rolled_code_makes_the_same_calls(stretches, buffers):
     calls = [
-        (name, index + k * stride, (turn + k * alternates) % 2)
+        (name, index + k * stride, (turn + k * alternates * stride) % buffers)
         for body, count, stride, alternates in stretches
         for k in range(count)
         for name, index, turn in body
     ]
-    assert run(roll([line(*call) for call in calls])) == calls
+    assert run(roll([line(*call, buffers) for call in calls])) == calls

@@ -32,18 +32,27 @@ class Routed(nn.Module):
 
 
 indices = st.integers(0, LAYERS - 1)
+plans = st.fixed_dictionaries(
+    {
+        "recompute": st.sampled_from(["none", "full"]),
+        "prefetch": st.integers(1, 3),
+        "keep_gathered": st.integers(0, LAYERS),
+        "gradient_buffers": st.integers(1, 3),
+    }
+)
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
-@given(st.lists(indices, max_size=7), st.sets(indices, max_size=3), st.sampled_from(["none", "full"]))
-def test_any_route_through_the_layers_keeps_the_order_of_collectives(route, frozen, recompute):
+@given(st.lists(indices, max_size=7), st.sets(indices, max_size=3), plans)
+def test_any_route_through_the_layers_keeps_the_order_of_collectives(route, frozen, plan):
     torch.manual_seed(0)
     model, x = Routed(route, frozen), torch.randn(3, 4)
-    schedule = lower(model, x, informed=False, recompute=recompute)
-    fixed = [entry for entry in itinerary(schedule.program.storage) if entry[0].value != "compute"]
+    schedule = lower(model, x, informed=False, **plan)
+    order = itinerary(schedule.program.storage, parcomp.Plan(**plan))
+    fixed = [entry for entry in order if entry[0].value != "compute"]
     assert schedule.collectives() == fixed
 
     unmodified = copy.deepcopy(model)
-    parcomp.compile(model, parcomp.Plan(precision="fp32", recompute=recompute))(x).backward()
+    parcomp.compile(model, parcomp.Plan(precision="fp32", **plan))(x).backward()
     unmodified(x).backward()
     compare_gradients(gradients(model), gradients(unmodified))

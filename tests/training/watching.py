@@ -51,7 +51,7 @@ def calls_to(module, name):
 
 
 def traces():
-    return calls_to("parcomp.variant", "capture")
+    return calls_to("parcomp.tracing", "capture")
 
 
 def storage_bytes(tensors):

@@ -1,0 +1,35 @@
+"""Takes one call of a model to the graph that the passes over segments start from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from parcomp import pipeline
+from parcomp.ir.program import Trace
+from parcomp.plan import Plan
+from parcomp.runtime.shards import DTYPES
+from parcomp.torch_private import shape_config
+from parcomp.trace.capture import capture
+from parcomp.trace.signature import Call, Returned
+
+
+@contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """Sizes 0 and 1 are not assumed away, so a model's branch on them is a condition of the trace."""
+    grad = torch.is_grad_enabled()
+    with (
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
+
+
+def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
+    with compiling(device):
+        trace, returned = capture(model, call, DTYPES[plan.precision])
+        return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
