@@ -123,6 +123,7 @@ def _executable(schedule: Schedule, title: str, device: torch.device, shared: Sh
         differentiable=differentiable(program),
         updated=tuple(program.inputs.index(target) for target, _ in program.updates),
         shared=shared,
+        offloads=schedule.offloads,
     )
 
 
