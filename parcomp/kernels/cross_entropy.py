@@ -30,7 +30,7 @@ def chunk_rows(rows: int, row_bytes: int, on_gpu: bool) -> int:
     return max(1, min(ceil_div(size, tile) * tile, (rows - 1) // (fewest - 1)))
 
 
-def _stride(vocab: int) -> int:
+def padded_width(vocab: int) -> int:
     return ceil_div(vocab, ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
@@ -83,7 +83,7 @@ def linear_cross_entropy(
     first, whole, widest = _part(vocab, vocabulary, gather)
     _check_labels(labels, counted, whole)
 
-    stride = _stride(vocab)
+    stride = padded_width(vocab)
     if vocab * x.element_size() % 16:
         # cuBLAS is four times slower on such a size even with aligned strides, which is worth a copy.
         weight = F.pad(weight, (0, 0, 0, stride - vocab))
@@ -94,7 +94,7 @@ def linear_cross_entropy(
     dw = (losses.new_empty if rows else losses.new_zeros)(weight.shape) if need_weight else None
     db = losses.new_zeros(vocab) if need_weight and bias is not None else None
     # Ranks with parts of different sizes must still cut the same chunks, since each chunk has a gather.
-    size = chunk_rows(rows, _stride(widest) * x.element_size(), x.is_cuda)
+    size = chunk_rows(rows, padded_width(widest) * x.element_size(), x.is_cuda)
     options = ignore_index, need_input or need_weight, scale, softcap, first, gather
     buffer = x.new_empty((size, stride))
     for start in range(0, rows, size):

@@ -21,6 +21,7 @@ from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task, check
 from parcomp.ir.statements import calls_in
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
+from parcomp.runtime.buffers import layers_in_turn
 from parcomp.runtime.storage import Storage
 
 FORWARD, BACKWARD = Phase
@@ -37,7 +38,7 @@ def itinerary(storage: Storage, plan: Plan) -> Iterator[tuple[Action, Phase, int
         if turn + ahead in units:
             yield Action.GATHER, FORWARD, turn + ahead
         yield Action.COMPUTE, FORWARD, turn
-    layers = _taking_turns(storage, plan)[::-1]
+    layers = layers_in_turn(storage, plan)[::-1]
     following = dict(zip(layers, layers[ahead:], strict=False))
     yield from ((Action.GATHER, BACKWARD, unit) for unit in layers[:ahead])
     for turn in (*reversed(units), -1):
@@ -46,11 +47,6 @@ def itinerary(storage: Storage, plan: Plan) -> Iterator[tuple[Action, Phase, int
         yield Action.COMPUTE, BACKWARD, turn
         if turn >= 0 and storage.units[turn].trained.size:
             yield Action.REDUCE, BACKWARD, turn
-
-
-def _taking_turns(storage: Storage, plan: Plan) -> list[int]:
-    """The layers that use the shared weight buffers. The others stay gathered until backward."""
-    return storage.layers[: len(storage.layers) - settled(plan.keep_gathered)]
 
 
 def schedule(program: Program, plan: Plan) -> Schedule:
@@ -79,7 +75,7 @@ def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
         steps_at[reach].append(index)
         late.update(unit for unit in step.units if unit < reach)
     storage = program.storage
-    turns = {unit: i % (settled(plan.prefetch) + 1) for i, unit in enumerate(_taking_turns(storage, plan))}
+    turns = {unit: i % (settled(plan.prefetch) + 1) for i, unit in enumerate(layers_in_turn(storage, plan))}
     # Without sharding a gradient is written where it stays, and needs no shared buffer.
     trained = [unit for unit in storage.layers if storage.units[unit].trained.size and plan.shard != 1]
     gradient_turns = {unit: i % settled(plan.gradient_buffers) for i, unit in enumerate(trained)}
