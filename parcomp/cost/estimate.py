@@ -38,6 +38,9 @@ class Timeline:
     step_s: float
     exposed_comm_s: float  # in a step, host copies included
     model_flops: float  # of a call's GEMMs and attention on this rank, without recomputation
+    # With `compute_s` and the intervals' `exposed_s`, these make up a call.
+    issuing_s: float = 0.0  # for which the GPU waits for the host to issue work
+    slowdown_s: float = 0.0  # by which collectives and casts slow the computation beside them
 
 
 @dataclass(frozen=True)

@@ -39,12 +39,14 @@ class Cluster:
     gemm_tflops: float | None = None
     fp32_tflops: float | None = None
     attention_tflops: float | None = None
+    eager_attention_tflops: float | None = None  # under kernels="torch"; follows a given attention_tflops
     hbm_gb_per_s: float | None = None
     kernel_us: float | None = None  # that any kernel adds on the GPU
     launch_us: float | None = None  # that the host takes to issue a fused kernel
+    overlap_slowdown: float | None = None  # of computation beside a collective: 0.1 is 10% longer
     nvlink_gb_per_s: float | None = None
-    nvlink_latency_us: float | None = None  # of one hop
-    network_latency_us: float | None = None  # of one hop
+    nvlink_latency_us: float | None = None  # of one step of a ring
+    network_latency_us: float | None = None  # of one step of a ring
     host_link_gb_per_s: float | None = None
     gpus_per_host_link: int | None = None
     network_shares_host_link: bool | None = None
@@ -74,6 +76,8 @@ class Cluster:
     @cached_property
     def constants(self) -> Constants:
         given = self.to_dict()
+        if self.attention_tflops is not None:
+            given.setdefault("eager_attention_tflops", self.attention_tflops)
         usual = GPUS.get(self.gpu) or resembling(given["gemm_tflops"])
         return replace(usual, **{f.name: given[f.name] for f in fields(usual) if f.name in given})
 
@@ -147,7 +151,7 @@ def _preset(name: object, or_file: bool = False) -> Mapping[str, Any]:
 
 def _checked(name: str, value: Any) -> Any:
     """As a plain Python value: numpy's print differently, and ranks compare plans by their text."""
-    number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e15
+    number = isinstance(value, Real) and not isinstance(value, bool) and value < 1e15
     if name == "gpu":
         if isinstance(value, str) and value.strip() and value.isprintable():
             return next((known for known in GPUS if known.lower() == value.lower()), value)
@@ -161,8 +165,8 @@ def _checked(name: str, value: Any) -> Any:
             return int(value)
         allowed = "a whole number from 1 up"
     else:
-        is_time = name.endswith("_us")
-        if number and math.isfinite(value) and (value >= 0 if is_time else value > 0):
+        may_be_zero = name.endswith(("_us", "_slowdown"))
+        if number and math.isfinite(value) and (value >= 0 if may_be_zero else value > 0):
             return int(value) if value == int(value) else float(value)
-        allowed = f"a number {'from 0 up' if is_time else 'above 0'}, with no quotes or unit"
+        allowed = f"a number {'from 0 up' if may_be_zero else 'above 0'}, with no quotes or unit"
     raise PlanError(f"{name}={value!r} is not valid. Use {allowed}.")

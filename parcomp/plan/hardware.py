@@ -14,9 +14,11 @@ class Constants:
     gemm_tflops: float
     fp32_tflops: float
     attention_tflops: float
+    eager_attention_tflops: float
     hbm_gb_per_s: float
     kernel_us: float
     launch_us: float
+    overlap_slowdown: float
     nvlink_gb_per_s: float
     nvlink_latency_us: float
     network_latency_us: float
@@ -32,13 +34,15 @@ _A100 = Constants(
     peak_tflops=312,
     gemm_tflops=260,
     fp32_tflops=18,
-    attention_tflops=180,
+    attention_tflops=195,
+    eager_attention_tflops=115,
     hbm_gb_per_s=1350,
     kernel_us=4,
     launch_us=50,
-    nvlink_gb_per_s=230,
+    overlap_slowdown=0.1,
+    nvlink_gb_per_s=210,
     nvlink_latency_us=2,
-    network_latency_us=25,
+    network_latency_us=55,
     host_link_gb_per_s=12.5,
     gpus_per_host_link=2,
     network_shares_host_link=True,
@@ -50,13 +54,15 @@ _H100 = Constants(
     peak_tflops=989,
     gemm_tflops=690,
     fp32_tflops=50,
-    attention_tflops=486,
+    attention_tflops=530,
+    eager_attention_tflops=190,
     hbm_gb_per_s=2900,
     kernel_us=4,
     launch_us=50,
-    nvlink_gb_per_s=360,
+    overlap_slowdown=0.1,
+    nvlink_gb_per_s=340,
     nvlink_latency_us=2,
-    network_latency_us=25,
+    network_latency_us=8.6,
     host_link_gb_per_s=14.2,
     gpus_per_host_link=1,
     network_shares_host_link=False,
@@ -74,7 +80,7 @@ GPUS: Mapping[str, Constants] = {
     ),
 }
 
-_DGX = {"network_latency_us": 10, "network_shares_host_link": False, "host_memory_gib": 2048}
+_DGX = {"network_latency_us": 5, "network_shares_host_link": False, "host_memory_gib": 2048}
 
 # As arguments of `Cluster`.
 PRESETS: Mapping[str, Mapping[str, Any]] = {
@@ -90,5 +96,5 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
 def resembling(gemm_tflops: float) -> Constants:
     """For a GPU that is not in the table: the nearest that is, with its arithmetic scaled to this rate."""
     known = min(GPUS.values(), key=lambda gpu: abs(gpu.gemm_tflops - gemm_tflops))
-    rates = ("peak_tflops", "gemm_tflops", "fp32_tflops", "attention_tflops")
+    rates = ("peak_tflops", "gemm_tflops", "fp32_tflops", "attention_tflops", "eager_attention_tflops")
     return replace(known, **{name: getattr(known, name) * gemm_tflops / known.gemm_tflops for name in rates})

@@ -29,7 +29,11 @@ def test_host_memory_is_shared_by_a_nodes_ranks():
 def test_every_constant_can_be_overridden(name):
     value = False if name == "network_shares_host_link" else 7
     usual = Cluster().constants
-    assert Cluster(**{name: value}).constants == dataclasses.replace(usual, **{name: value}) != usual
+    # parcomp has one attention kernel, so a measured rate holds under kernels="torch" too.
+    follows = {"eager_attention_tflops": value} if name == "attention_tflops" else {}
+    assert (
+        Cluster(**{name: value}).constants == dataclasses.replace(usual, **{name: value}, **follows) != usual
+    )
 
 
 def test_constants_follow_a_replaced_gpu():

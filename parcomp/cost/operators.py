@@ -1,0 +1,146 @@
+"""The time of each launch, and of each pass over a segment, on one GPU."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from torch.fx import Node
+
+from parcomp.cost import network
+from parcomp.cost.job import Job
+from parcomp.cost.network import Stage
+from parcomp.cost.work import ATEN_CALL, VIEW_CALL, Kernel, Work, elements
+from parcomp.cost.work_fused import fused_work
+from parcomp.cost.work_plain import plain_work
+from parcomp.ir.exchanges import is_collective
+from parcomp.ir.graph import is_item, packet, val
+from parcomp.ir.launch import Launch, launches
+from parcomp.ir.operators import DESTINATIONS
+from parcomp.ir.program import Segment
+from parcomp.ir.schedule import Phase
+from parcomp.runtime.shards import DTYPES
+
+# A search prices one graph under many jobs and placements. No value here refers to its key.
+_WORK: WeakKeyDictionary[Node, dict[Hashable, Work]] = WeakKeyDictionary()
+_PASSES: WeakKeyDictionary[Segment, dict[Hashable, "Pass"]] = WeakKeyDictionary()
+# For each key, since a training run may see new sizes without end.
+_MOST_REMEMBERED = 128
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A segment's forward or backward. Entry i of a running total covers the launches before launch i."""
+
+    device_s: tuple[float, ...]  # a running total, without the collectives that have tasks of their own
+    host_s: tuple[float, ...]  # a running total
+    exchanges: dict[int, Stage]  # those collectives, by their position
+    inner: dict[int, tuple[Stage, ...]]  # collectives that a launch waits for inside
+    model_flops: float
+
+
+def launch_seconds(launch: Launch, job: Job) -> float:
+    """On the GPU, with nothing else running. A collective's is its time alone on the wire."""
+    if is_collective(launch.node):
+        return _exchange(launch.node, job).seconds
+    return _seconds(work_of(launch, job), job)
+
+
+def segment_seconds(segment: Segment, phase: Phase, job: Job) -> float:
+    """Its computation and its collectives, one after another, or the host's time to issue them if longer."""
+    priced = price_pass(segment, phase, job)
+    return max(priced.device_s[-1] + sum(x.seconds for x in priced.exchanges.values()), priced.host_s[-1])
+
+
+def kernel_seconds(kernel: Kernel, job: Job) -> float:
+    """A roofline with a rounded corner: arithmetic and memory traffic hide each other, but not wholly."""
+    gpu = job.cluster.constants
+    if kernel.rate == "attention":
+        tflops = gpu.eager_attention_tflops if job.plan.kernels == "torch" else gpu.attention_tflops
+    else:
+        tflops = gpu.gemm_tflops if kernel.rate == "gemm" else gpu.fp32_tflops
+    busy = math.hypot(kernel.flops / (tflops * 1e12), kernel.bytes / (gpu.hbm_gb_per_s * 1e9))
+    return gpu.kernel_us * 1e-6 + busy
+
+
+def work_of(launch: Launch, job: Job) -> Work:
+    if is_collective(launch.node):
+        return Work()
+    known = _WORK.setdefault(launch.node, {})
+    given = tuple(name for name, value in launch.arguments.items() if value is not None)
+    key = launch.kernel, given, job.cluster.gpu, *job.sizes.items()
+    if key not in known:
+        _make_room(known)
+        known[key] = plain_work(launch.node, job) if launch.kernel is None else fused_work(launch, job)
+    return known[key]
+
+
+def price_pass(segment: Segment, phase: Phase, job: Job) -> Pass:
+    known, plan = _PASSES.setdefault(segment, {}), job.plan
+    key = phase, job.cluster, plan.tp, plan.reduce, plan.kernels, network.group("tp", job), *job.sizes.items()
+    if key not in known:
+        _make_room(known)
+        known[key] = _price(segment, phase, job)
+    return known[key]
+
+
+def _make_room(known: dict[Hashable, Work] | dict[Hashable, Pass]) -> None:
+    if len(known) >= _MOST_REMEMBERED:
+        del known[next(iter(known))]
+
+
+def _price(segment: Segment, phase: Phase, job: Job) -> Pass:
+    backward = phase is Phase.BACKWARD
+    calls = launches(segment, segment.backward if backward else segment.forward)
+    works = [work_of(launch, job) for launch in calls]
+    device, host = [_seconds(work, job) for work in works] or [0.0], [work.calls for work in works] or [0.0]
+    # Each weight is cut from its flat buffer, and so is its gradient.
+    host[0] += 2 * VIEW_CALL * (len(segment.weights) + len(segment.weight_grads) * backward)
+    for position, kernel in _stores(segment, calls, job) if backward else ():
+        device[position] += kernel_seconds(kernel, job)
+        host[position] += ATEN_CALL
+    needed = (w for x, w in zip(calls, works, strict=True) if not (backward and x.node in segment.placements))
+    launch_s = job.cluster.constants.launch_us * 1e-6
+    return Pass(
+        device_s=tuple(itertools.accumulate(device, initial=0.0)),
+        host_s=tuple(itertools.accumulate((count * launch_s for count in host), initial=0.0)),
+        exchanges={i: _exchange(x.node, job) for i, x in enumerate(calls) if is_collective(x.node)},
+        inner={i: _gathers(work, job) for i, work in enumerate(works) if work.gathers},
+        model_flops=sum(kernel.model_flops for work in needed for kernel in work.kernels),
+    )
+
+
+def _stores(segment: Segment, calls: list[Launch], job: Job) -> list[tuple[int, Kernel]]:
+    """The copies and additions of weight gradients that no kernel writes straight into the buffer."""
+    weights: dict[Node, list[Node]] = defaultdict(list)
+    for weight, grad in segment.weight_grads.items():
+        weights[grad].append(weight)
+    positions = {launch.node: position for position, launch in enumerate(calls)}
+    readers = Counter(x for launch in calls for x in launch.inputs)
+    found = []
+    for grad, owners in weights.items():
+        maker, index = (grad.all_input_nodes[0], grad.args[1]) if is_item(grad) else (grad, 0)
+        is_only = len(owners) == 1 and not readers[grad] and grad not in segment.input_grads
+        in_place = is_only and maker in positions and (packet(maker), index) in DESTINATIONS
+        for weight in owners:
+            adds = weight in segment.accumulated
+            if adds or not in_place:
+                width = val(grad).itemsize + DTYPES[job.plan.reduce].itemsize * (1 + adds)
+                found.append((positions.get(maker, 0), Kernel(elements(grad, job) * width)))
+    return found
+
+
+def _seconds(work: Work, job: Job) -> float:
+    waiting = sum(stage.seconds for stage in _gathers(work, job))
+    return waiting + sum(kernel_seconds(kernel, job) for kernel in work.kernels)
+
+
+def _gathers(work: Work, job: Job) -> tuple[Stage, ...]:
+    return tuple(network.collective("all_gather", "tp", size, job) for size in work.gathers)
+
+
+def _exchange(node: Node, job: Job) -> Stage:
+    whole = max(job.bytes(val(node)), job.bytes(val(node.args[0])))
+    return network.collective(packet(node).__name__, "tp", whole, job)
