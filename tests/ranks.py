@@ -22,7 +22,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-MAX_WORLD = 4
+MAX_WORLD = 8
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 # What a worker keeps from call to call, such as a compiled model. It is emptied with the process group.
@@ -88,7 +88,7 @@ class Worker:
 
 
 class Ranks:
-    """Up to four workers, each started when a call first needs it."""
+    """Workers, each started when a call first needs it. More than four are for slow tests."""
 
     def __init__(self, backend="gloo", timeout=240.0, grace=15.0):
         self.backend = backend

@@ -9,10 +9,8 @@ from parcomp.ir.graph import packet
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace, parameter_name
 from parcomp.runtime.cuts import Split
-from parcomp.runtime.storage import Flat, Slot, Storage, Unit
+from parcomp.runtime.storage import ALIGNMENT, Flat, Slot, Storage, Unit, padded_size
 
-# Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
-_ALIGNMENT = 16
 # A member of a container that is this many times its median size (an embedding, a head) is no layer.
 _OUTSIZED = 4
 
@@ -114,10 +112,10 @@ def _flats(
         whole, split = tuple(parameters[name].shape), splits.get(name)
         starts = stops if split and not split.cut.overlaps else [max(stops)] * tp
         shapes = (split.local_shape(whole, rank) if split else whole for rank in range(tp))
-        offsets = [_round_up(n, _ALIGNMENT) for n in starts]
+        offsets = [_round_up(n, ALIGNMENT) for n in starts]
         rows.append([Slot(name, x, n, split, offsets == stops) for x, n in zip(shapes, offsets, strict=True)])
         stops = [slot.stop for slot in rows[-1]]
-    size = _round_up(max(stops), _ALIGNMENT * shard)
+    size = padded_size(max(stops), shard)
     return [Flat(tuple(row[rank] for row in rows), size) for rank in range(tp)]
 
 

@@ -1,20 +1,26 @@
 """Makes ranks fail together during set-up, where one failing alone would leave the others waiting."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from parcomp.errors import ParcompError, PlanError
-from parcomp.runtime.mesh import World
+
+if TYPE_CHECKING:
+    from parcomp.runtime.mesh import World
 
 _FAILURE = "failure"
+_SAME_ARGUMENTS = "Give every rank the same model, plan and example."
 
 
 @contextmanager
-def together(world: World) -> Iterator[dict[str, str]]:
+def together(world: World, remedy: str = _SAME_ARGUMENTS) -> Iterator[dict[str, str]]:
     """Runs a block that communicates nothing, then compares a hash of the facts it put in the dictionary.
 
     If the block raised on any rank, or any fact differs between ranks, every rank raises.
@@ -35,8 +41,7 @@ def together(world: World) -> Iterator[dict[str, str]]:
             if theirs.get(topic) != text:
                 first, other = _first_difference(text, theirs.get(topic, ""))
                 raise PlanError(
-                    f"ranks 0 and {rank} disagree about the {topic}: {first} against {other}. "
-                    "Give every rank the same model, plan and example."
+                    f"ranks 0 and {rank} disagree about the {topic}: {first} against {other}. {remedy}"
                 )
 
 

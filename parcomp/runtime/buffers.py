@@ -1,5 +1,5 @@
-"""The buffers that layers take turns on. Their sizes follow from the storage and a resolved plan alone, so
-the memory model counts what the runtime allocates.
+"""The device buffers that units take turns on. Their sizes follow from the storage and a resolved plan alone,
+so the memory model counts what the runtime allocates.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from parcomp.runtime.storage import Storage, Unit
 
 MASTER_DTYPE = torch.float32
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Elements. A copy of this many takes a hundred times as long as its launch.
+LARGEST_STAGING = 2**23
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,12 @@ def gradient_buffers(storage: Storage, plan: Plan) -> Buffers:
     assert isinstance(plan.gradient_buffers, int)
     sizes = [u.trained.size for u in storage.units if u.is_layer and u.trained.size and plan.shard != 1]
     return Buffers(min(plan.gradient_buffers, len(sizes)), max(sizes, default=0), DTYPES[plan.reduce])
+
+
+def staging_buffers(storage: Storage, plan: Plan) -> Buffers:
+    """One for the gather stream and one for the reduce stream. They are all the device memory that masters
+    and gradients on the host need.
+    """
+    assert isinstance(plan.shard, int)
+    widest = max((unit.trained.size // plan.shard for unit in storage.units), default=0)
+    return Buffers(2 if masters_on_host(plan) else 0, min(widest, LARGEST_STAGING), MASTER_DTYPE)

@@ -59,8 +59,7 @@ def _running(shards: Shards) -> Iterator[None]:
         try:
             yield
         finally:
-            for stream in shards.side_streams:
-                stream.join()
+            shards.join()
 
 
 def _exchange(shards: Shards) -> list[Exchange]:

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 Group = dist.ProcessGroup | None
 
+_VISITING_BYTES = 2**25
+
 
 def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `whole` with every rank's part. `part` may be this rank's slice of `whole`."""
@@ -42,6 +44,18 @@ def all_reduce_mean(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
 def all_reduce_sum(tensor: torch.Tensor, group: Group) -> None:
     if group is not None:
         dist.all_reduce(tensor, group=group)
+
+
+def all_reduce_sum_on(device: torch.device | None, flat: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Of a tensor that may be on the host, where NCCL cannot reach it. It visits `device` in parts."""
+    if device in (None, flat.device):
+        dist.all_reduce(flat, group=group)
+        return
+    for part in flat.split(_VISITING_BYTES // flat.itemsize):
+        visitor = part.to(device)
+        dist.all_reduce(visitor, group=group)
+        part.copy_(visitor)
+        del visitor
 
 
 def broadcast_from_first(tensor: torch.Tensor, group: Group) -> None:

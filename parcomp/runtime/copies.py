@@ -34,7 +34,9 @@ def count_once(gradients: Sequence[Gradient], rank: int) -> None:
         torch._foreach_zero_(views)
 
 
-def sum_addends(gradients: Sequence[Gradient], rank: int, group: dist.ProcessGroup) -> None:
+def sum_addends(
+    gradients: Sequence[Gradient], rank: int, group: dist.ProcessGroup, device: torch.device
+) -> None:
     for bucket in _buckets(gradients):
         sizes = [copied.box.numel for _, copied in bucket]
         total = bucket[0][0].new_zeros(sum(sizes))
@@ -44,7 +46,7 @@ def sum_addends(gradients: Sequence[Gradient], rank: int, group: dist.ProcessGro
         packed = [part.view(copied.box.sizes) for _, copied, part in held]
         if held:
             torch._foreach_copy_(packed, own)
-        collectives.all_reduce_sum(total, group)
+        collectives.all_reduce_sum_on(device, total, group)
         if held:
             torch._foreach_copy_(own, packed)
 

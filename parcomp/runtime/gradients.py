@@ -7,8 +7,9 @@ import torch
 
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives, copies
+from parcomp.runtime.buffers import MASTER_DTYPE
 from parcomp.runtime.sharded import ShardedTensor
-from parcomp.runtime.shards import MASTER_DTYPE, Piece, Shards
+from parcomp.runtime.shards import Piece, Shards
 
 _VOTES = "votes"
 
@@ -48,33 +49,32 @@ class Gradients:
     def reduce(self, unit: int) -> None:
         """Starts averaging a unit's gradient over the data ranks, and adding it to `.grad`."""
         shards, whole = self._shards, self._whole[unit]
-        mesh = shards.mesh
+        mesh, link = shards.mesh, shards.reduce_link
         present = [(piece, self._local(piece)) for piece in shards.trained[unit]]
         old = [(piece, local) for piece, local in present if local is not None]
         new = [piece for piece, local in present if local is None and self._is_reached(piece.name)]
 
-        mean = kept = shards.own_slice(whole)
-        if new and (mesh.shard > 1 or whole.dtype != MASTER_DTYPE):
-            kept = torch.empty(mean.numel(), dtype=MASTER_DTYPE, device=shards.device)
-            mean = kept if whole.dtype == MASTER_DTYPE else mean
+        mean = kept = shards.route.landing(whole)
+        if new and (mesh.shard > 1 or whole.dtype != MASTER_DTYPE or shards.on_host):
+            kept = shards.new_slice(mean.numel())
+            mean = kept if whole.dtype == MASTER_DTYPE and not shards.on_host else mean
         self._in_flight[unit] = kept
         totals = [local for _, local in old]
         addends = [mean[piece.start : piece.stop] for piece, _ in old]
 
         with shards.reduce_stream.task(unit):
-            if mesh.shard_group is not None:
-                collectives.reduce_scatter_mean(mean, whole, mesh.shard_group)
+            shards.route.reduce(mean, whole)
             replicas = mesh.replica_group if shards.syncing else None
             # What earlier passes have averaged is equal on all replicas, so averaging it again keeps it.
             catches_up = replicas is not None and shards.unsynced
             if old and catches_up:
-                torch._foreach_add_(addends, totals)
+                link.add_to_working(addends, totals)
             if replicas is not None:
                 collectives.all_reduce_mean(mean, replicas)
             if old:
-                (torch._foreach_copy_ if catches_up else torch._foreach_add_)(totals, addends)
+                (link.download if catches_up else link.add_to_kept)(totals, addends)
             if kept is not mean:
-                kept.copy_(mean)
+                link.download([kept], [mean])
         for piece in new:
             piece.parameter.grad = ShardedTensor(kept[piece.start : piece.stop], piece.ownership)
 
@@ -87,7 +87,9 @@ class Gradients:
         """Completes the reduced gradients of weights that several tensor-parallel ranks hold."""
         mesh = self._shards.mesh
         assert mesh.tp_group is not None
-        copies.sum_addends(self._with_copies(), mesh.tp_rank, mesh.tp_group)
+        if self._shards.on_host:
+            self._shards.reduce_stream.synchronize()
+        copies.sum_addends(self._with_copies(), mesh.tp_rank, mesh.tp_group, mesh.world.device)
 
     def _with_copies(self) -> list[copies.Gradient]:
         pieces = (piece for pieces in self._shards.trained for piece in pieces if piece.copied)

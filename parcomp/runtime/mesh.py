@@ -10,7 +10,10 @@ import torch.distributed as dist
 
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
+from parcomp.runtime.agreement import together
 from parcomp.runtime.collectives import Group
+from parcomp.runtime.nodes import Tiling, node_size, tiling
+from parcomp.runtime.nodes import ranks_in_node as ranks_in_node
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], Group]]
@@ -38,6 +41,9 @@ class Mesh:
     shard_group: Group
     replica_group: Group
     model_group: Group  # shard × tp: the ranks that hold one model between them
+    # The two levels of the shard group, where its collectives are hierarchical.
+    in_node_group: Group = None
+    across_nodes_group: Group = None
 
     @property
     def tp_rank(self) -> int:
@@ -82,13 +88,22 @@ def build_mesh(world: World, plan: Plan) -> Mesh:
 
     replicas = world.size // (shard * tp)
     groups = group(tp, 1), group(shard, tp), group(replicas, shard * tp), group(shard * tp, 1)
+    if plan.collectives == "hierarchical" and shard > 1:
+        tiles = _agreed_tiling(world, plan, shard, tp)
+        if tiles.has_two_levels:
+            return Mesh(
+                world, shard, tp, *groups, group(tiles.local, tp), group(tiles.nodes, tiles.local * tp)
+            )
     return Mesh(world, shard, tp, *groups)
 
 
-def ranks_in_node() -> int | None:
-    """How many ranks the launcher started on this machine, if it says."""
-    count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(count) if count.isdigit() else None
+def _agreed_tiling(world: World, plan: Plan, shard: int, tp: int) -> Tiling:
+    """Ranks that took nodes to differ in size would make different groups, and hang."""
+    remedy = "Start as many ranks on every node, or use collectives='flat'."
+    with together(world, remedy) as facts:
+        node = node_size(plan, world.size)
+        facts["number of ranks in a node"] = str(node)
+    return tiling(world.size, shard, tp, node)
 
 
 def _take_gpu() -> torch.device:

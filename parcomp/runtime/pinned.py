@@ -13,6 +13,16 @@ def blocks_for(nbytes: int) -> int:
     return -(-nbytes // BLOCK)
 
 
+def pinned_bytes(nbytes: int) -> int:
+    """What torch's pinned allocator takes for one tensor of so many bytes."""
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
+
+
+def host_empty(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """torch keeps pinned memory for reuse, and hands it out again only once no tensor or copy uses it."""
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
 class BlockPool:
     """Blocks of one size serve every shape, so the pool never holds more than was once needed at one time.
 
@@ -21,7 +31,7 @@ class BlockPool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = device.type == "cuda"
+        self._device = device
         self.free: list[torch.Tensor] = []
         self.nbytes = 0  # free or not
 
@@ -29,7 +39,7 @@ class BlockPool:
         if self.free:
             return self.free.pop()
         with torch.inference_mode(False):
-            block = torch.empty(BLOCK, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+            block = host_empty(BLOCK, torch.uint8, self._device)
         self.nbytes += BLOCK
         return block
 

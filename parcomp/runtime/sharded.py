@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from parcomp.errors import ParcompError
+from parcomp.runtime import collectives
 from parcomp.runtime.boxes import Box, paste
 from parcomp.runtime.sharded_ops import needs_whole, rule_for
 from parcomp.torch_private import (
@@ -34,6 +35,7 @@ class Ownership:
     boxes: tuple[Box, ...]
     group: dist.ProcessGroup | None
     copies: tuple[Box, ...] = ()
+    device: torch.device | None = None  # where the group communicates, if not wherever the tensor is
 
     @cached_property
     def counted(self) -> tuple[Box, ...]:
@@ -164,5 +166,5 @@ def full(tensor: torch.Tensor) -> torch.Tensor:
     if ownership.group is not None and whole.numel():
         # Each byte comes from one rank and is zero elsewhere, so a sum of bytes keeps -0.0 and NaN payloads,
         # and no rank needs to know another's boxes.
-        dist.all_reduce(whole.view(-1).view(torch.uint8), group=ownership.group)
+        collectives.all_reduce_sum_on(ownership.device, whole.view(-1).view(torch.uint8), ownership.group)
     return whole

@@ -149,13 +149,17 @@ def _norms(cls: Sharded, tensors: Sequence[Any], order: float, dtype: torch.dtyp
         if group is None:
             found = list(torch._foreach_norm(chosen, order, dtype=dtype))
         else:
-            found = _norms_across(group, chosen, order, dtype)
+            found = _norms_across(group, tensors[indices[0]].ownership.device, chosen, order, dtype)
         norms.update(zip(indices, found, strict=True))
     return [norms[at] for at in range(len(tensors))]
 
 
 def _norms_across(
-    group: dist.ProcessGroup, parts: list[torch.Tensor], order: float, dtype: torch.dtype | None
+    group: dist.ProcessGroup,
+    device: torch.device | None,
+    parts: list[torch.Tensor],
+    order: float,
+    dtype: torch.dtype | None,
 ) -> list[torch.Tensor]:
     dtypes = {part.dtype for part in parts}
     if not all(each.is_floating_point for each in dtypes):
@@ -169,9 +173,9 @@ def _norms_across(
     mine = torch.stack([next(found) if part.numel() else zero for part in parts])
 
     # The norm of the ranks' norms, for any order. A MAX all-reduce would be free to drop a NaN.
-    everyone = mine.new_empty(group.size() * len(parts))
-    collectives.all_gather(everyone, mine, group)
-    totals = torch.linalg.vector_norm(everyone.view(group.size(), len(parts)), order, dim=0)
+    everyone = mine.new_empty(group.size() * len(parts), device=device or mine.device)
+    collectives.all_gather(everyone, mine.to(everyone.device), group)
+    totals = torch.linalg.vector_norm(everyone.view(group.size(), len(parts)), order, dim=0).to(mine.device)
     typed = {each: totals.to(dtype or each).unbind() for each in dtypes}
     return [typed[part.dtype][at] for at, part in enumerate(parts)]
 

@@ -1,6 +1,7 @@
 """What a compiled model keeps on one rank: its slices of the weights, and the buffers that layers share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,11 +10,21 @@ from torch import nn
 
 from parcomp.plan import Plan
 from parcomp.runtime.boxes import Box, boxes_of_range, moved
-from parcomp.runtime.buffers import DTYPES, MASTER_DTYPE, gradient_buffers, weight_buffers
+from parcomp.runtime.buffers import (
+    DTYPES,
+    MASTER_DTYPE,
+    gradient_buffers,
+    masters_on_host,
+    staging_buffers,
+    weight_buffers,
+)
 from parcomp.runtime.copies import Copied
+from parcomp.runtime.cuts import Range
 from parcomp.runtime.draws import draw
+from parcomp.runtime.links import HostLink, Link
 from parcomp.runtime.mesh import Mesh
-from parcomp.runtime.pinned import BlockPool
+from parcomp.runtime.pinned import BlockPool, host_empty
+from parcomp.runtime.routes import route_of
 from parcomp.runtime.sharded import Ownership, ShardedTensor
 from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.runtime.streams import SideStream
@@ -43,9 +54,10 @@ class Shards:
         self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
         self.plan, self.device = plan, mesh.world.device
         self.draw = partial(draw, seed, mesh.data_rank)
+        self.route, self.on_host = route_of(mesh), masters_on_host(plan)
         self.slices = [
             Flats(
-                torch.zeros(unit.trained.size // mesh.shard, dtype=MASTER_DTYPE, device=self.device),
+                self.new_slice(unit.trained.size // mesh.shard).zero_(),
                 torch.zeros(unit.frozen.size // mesh.shard, dtype=compute, device=self.device),
             )
             for unit in storage.units
@@ -57,24 +69,39 @@ class Shards:
 
         self.weight_buffers = weight_buffers(storage, plan).allocate(self.device)
         self.gradient_buffers = gradient_buffers(storage, plan).allocate(self.device)
+        staging = staging_buffers(storage, plan).allocate(self.device)
+        self.gather_link, self.reduce_link = map(HostLink, staging) if self.on_host else (Link(), Link())
         self.host_blocks = BlockPool(self.device)
-        self.side_streams = [SideStream(self.device) for _ in range(4)]
-        self.gather_stream, self.reduce_stream, self.tensor_stream, self.host_stream = self.side_streams
+        streams = [SideStream(self.device) for _ in range(4)]
+        self.gather_stream, self.reduce_stream, self.tensor_stream, self.host_stream = streams
+        self.side_streams = streams + self.route.streams
 
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
 
-    def own_slice(self, whole: torch.Tensor) -> torch.Tensor:
-        size = whole.numel() // self.mesh.shard
-        return whole[self.mesh.shard_rank * size : (self.mesh.shard_rank + 1) * size]
+    def new_slice(self, size: int) -> torch.Tensor:
+        """Memory for this rank's slice of a unit's masters, or of their gradients."""
+        if self.on_host:
+            return host_empty(size, MASTER_DTYPE, self.device)
+        return torch.empty(size, dtype=MASTER_DTYPE, device=self.device)
+
+    def join(self) -> None:
+        """Ends a pass. From here on the host may write masters and read gradients that it keeps."""
+        for stream in self.side_streams:
+            stream.join()
+        if self.on_host:
+            self.gather_stream.synchronize()
+            self.reduce_stream.synchronize()
 
     def _cut(self, flat: Flat, part: torch.Tensor, trained: bool) -> list[Piece]:
-        first = self.mesh.shard_rank * part.numel()
-        pieces = []
+        ranges, pieces = self.route.ranges(flat.size), []
         for slot in flat.slots:
-            start, stop = (min(max(end - first, 0), part.numel()) for end in (slot.offset, slot.stop))
-            skipped = first + start - slot.offset if stop > start else 0
-            ownership, copied = self._own(slot, boxes_of_range(slot.shape, skipped, skipped + stop - start))
+            # The slice is its ranges in order, so what it has of a slot is contiguous in it.
+            start, stop = (
+                sum(min(max(edge, low), high) - low for low, high in ranges)
+                for edge in (slot.offset, slot.stop)
+            )
+            ownership, copied = self._own(slot, tuple(_boxes(slot, ranges)))
             parameter = nn.Parameter(ShardedTensor(part[start:stop], ownership), requires_grad=trained)
             pieces.append(Piece(slot.name, parameter, ownership, start, stop, copied))
         return pieces
@@ -84,9 +111,19 @@ class Shards:
         rank, ranks = self.mesh.tp_rank, range(self.mesh.tp)
         held = list(_in_whole(slot, boxes, rank, ranks))
         copies = tuple(box for box, holders in held if holders[0] != rank)
-        ownership = Ownership(slot.whole_shape, tuple(box for box, _ in held), self.mesh.model_group, copies)
+        own = tuple(box for box, _ in held)
+        ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device)
         anyone = (x for other in ranks if slot.has_copies for x in _in_whole(slot, boxes, other, ranks))
         return ownership, tuple(Copied(*x) for x in dict.fromkeys(anyone) if len(x[1]) > 1)
+
+
+def _boxes(slot: Slot, ranges: list[Range]) -> Iterator[Box]:
+    """The boxes of a slot that lie in these ranges of its flat buffer, end to end."""
+    at = 0
+    for edges in ranges:
+        start, stop = (min(max(edge, slot.offset), slot.stop) - slot.offset for edge in edges)
+        yield from (replace(box, start=at + box.start) for box in boxes_of_range(slot.shape, start, stop))
+        at += stop - start
 
 
 def _in_whole(

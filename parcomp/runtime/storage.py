@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from parcomp.runtime.cuts import Split
 
+# Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
+ALIGNMENT = 16
 SMALLEST_PIECE = 2**17  # elements
 
 
@@ -49,6 +51,13 @@ def pipeline_stages(slice_size: int) -> int:
     One piece crosses the network while the one before it moves inside the node. Each costs a latency.
     """
     return next((n for n in (4, 2) if slice_size % (8 * n) == 0 and slice_size >= n * SMALLEST_PIECE), 1)
+
+
+def padded_size(size: int, shard: int) -> int:
+    """Of a flat buffer: equal, aligned slices, and in a large one as many equal pieces as there can be."""
+    is_large = shard > 1 and size >= shard * 2 * SMALLEST_PIECE
+    multiple = shard * ALIGNMENT * (2 if is_large else 1)
+    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True)

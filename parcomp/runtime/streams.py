@@ -40,3 +40,8 @@ class SideStream:
             torch.cuda.current_stream().wait_event(self._stream.record_event())
             self._finished.clear()
             self._used = False
+
+    def synchronize(self) -> None:
+        """Holds the host until every task has finished."""
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -2,7 +2,6 @@
 
 import torch
 
-from parcomp.runtime import collectives
 from parcomp.runtime.buffers import gathered_sizes
 from parcomp.runtime.shards import Flats, Shards
 
@@ -28,7 +27,7 @@ class Weights:
             with shards.gather_stream.task(unit):
                 for whole, part in zip(wholes, parts, strict=True):
                     if whole is not part:
-                        self._gather(whole, part)
+                        self._gather(whole, part, on_host=shards.on_host and part is parts.trained)
 
     def wait(self, unit: int) -> Flats:
         """A unit's whole weights, for computation issued from now on."""
@@ -40,9 +39,11 @@ class Weights:
         self._shards.gather_stream.wait(unit)
         del self._held[unit]
 
-    def _gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        if part.dtype != whole.dtype:
-            # The cast lands where the in-place collective expects this rank's share.
-            part = self._shards.own_slice(whole).copy_(part)
-        if (group := self._shards.mesh.shard_group) is not None:
-            collectives.all_gather(whole, part, group)
+    def _gather(self, whole: torch.Tensor, part: torch.Tensor, on_host: bool) -> None:
+        route = self._shards.route
+        pieces = list(part.chunk(route.stages(len(whole))))
+        if on_host or part.dtype != whole.dtype:
+            # The cast or upload lands where the in-place collective expects this rank's share.
+            pieces, masters = route.pieces(whole), pieces
+            self._shards.gather_link.upload(pieces, masters)
+        route.gather(whole, pieces)

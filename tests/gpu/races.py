@@ -9,6 +9,7 @@ import importlib
 import torch
 import torch.distributed as dist
 
+from parcomp.runtime.mesh import join_world
 from tests.models import ragged, tiny
 from tests.oracle import (
     ADAMW,
@@ -83,7 +84,7 @@ def train(model, run, steps, delay):
 
 def check_in_fp32(trial, seed, delay):
     model, oracle = trial.model, trial.oracle
-    device = next(model.parameters()).device
+    device = join_world().device
     got = train(model, lambda step: step(model, trial.rank), two_steps(seed, device), delay)
     want = train(
         oracle.model, lambda s: oracle.run(s)[trial.rank], two_steps(seed, "cpu"), contextlib.nullcontext()
@@ -99,7 +100,7 @@ def check_in_bf16(trial, seed, delay):
     """Two runs in bf16 drift apart, so the gradients after an update are judged at the weights it gave."""
     model = trial.model
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
-    accumulating, live = two_steps(seed, next(model.parameters()).device)
+    accumulating, live = two_steps(seed, join_world().device)
     with delay:
         optimizer.zero_grad()
         accumulating(model, trial.rank)
@@ -114,14 +115,20 @@ def deep_trial(family="llama", layers=6, tied=False, **plan):
     return Trial(tiny(family, layers=layers, tie_word_embeddings=tied), **plan)
 
 
-def check_under_every_delay(shard, precision, **options):
-    trial = deep_trial(shard=shard, precision=precision, **options)
+def check_under(delays, precision, **options):
+    """`delays(trial)` gives the contexts to train in, one after the other."""
+    trial = deep_trial(precision=precision, **options)
     check = check_in_fp32 if precision == "fp32" else check_in_bf16
     check(trial, 0, contextlib.nullcontext())  # also traces and builds kernels, which would absorb a delay
-    in_use = {"gather": shard > 1 or "tp" in options, "reduce": dist.get_world_size() > 1, "compute": True}
-    for seed, stream in enumerate(filter(in_use.get, DELAYS), start=1):
+    for seed, delay in enumerate(delays(trial), start=1):
         try:
-            check(trial, 100 * seed, delayed(stream))
+            check(trial, 100 * seed, delay)
         except AssertionError as error:
-            error.add_note(f"with the {stream} stream delayed")
+            error.add_note(f"under delay {seed}")
             raise
+    return trial
+
+
+def check_under_every_delay(shard, precision, **options):
+    in_use = {"gather": shard > 1 or "tp" in options, "reduce": dist.get_world_size() > 1, "compute": True}
+    check_under(lambda _: map(delayed, filter(in_use.get, DELAYS)), precision, shard=shard, **options)
