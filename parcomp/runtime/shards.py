@@ -70,7 +70,8 @@ class Shards:
         self.weight_buffers = weight_buffers(storage, plan).allocate(self.device)
         self.gradient_buffers = gradient_buffers(storage, plan).allocate(self.device)
         staging = staging_buffers(storage, plan).allocate(self.device)
-        self.gather_link, self.reduce_link = map(HostLink, staging) if self.on_host else (Link(), Link())
+        links: list[Link] = [HostLink(buffer) for buffer in staging] or [Link(), Link()]
+        self.gather_link, self.reduce_link = links
         self.host_blocks = BlockPool(self.device)
         streams = [SideStream(self.device) for _ in range(4)]
         self.gather_stream, self.reduce_stream, self.tensor_stream, self.host_stream = streams

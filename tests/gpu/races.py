@@ -5,6 +5,7 @@ Nothing is read back until the last step has been queued: a read would drain the
 
 import contextlib
 import importlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -37,26 +38,48 @@ DELAYS = {
 }
 
 
+def sleep(cycles):
+    if torch.cuda.is_available():
+        torch.cuda._sleep(cycles)
+
+
 @contextlib.contextmanager
 def delayed(stream):
     """Hold back the stream that is current in each wrapped call."""
     module, names, cycles = DELAYS[stream]
     calls = []
 
-    def sleep():
-        if torch.cuda.is_available():
-            torch.cuda._sleep(cycles)
-
     def slow(function, *args, **kwargs):
         calls.append(function)
-        sleep()
+        sleep(cycles)
         result = function(*args, **kwargs)
-        sleep()
+        sleep(cycles)
         return result
 
     with wrapping(importlib.import_module(module), names, slow):
         yield
     assert calls, f"nothing ran on the {stream} stream, so nothing was delayed"
+
+
+@contextlib.contextmanager
+def held_back(side):
+    """Hold back each task of one of a model's side streams, whatever it does."""
+    task, keys = side.task, []
+
+    @contextlib.contextmanager
+    def late(key):
+        keys.append(key)
+        with task(key):
+            sleep(DELAYS["gather"][2])
+            yield
+
+    with mock.patch.object(side, "task", late):
+        yield
+    assert keys, "nothing ran on the stream, so nothing was delayed"
+
+
+def shards_of(trial):
+    return trial.model.forward._shards
 
 
 def micro_batches(seed, device):
@@ -124,7 +147,7 @@ def check_under(delays, precision, **options):
         try:
             check(trial, 100 * seed, delay)
         except AssertionError as error:
-            error.add_note(f"under delay {seed}")
+            error.add_note(f"under the test's delay number {seed}")
             raise
     return trial
 

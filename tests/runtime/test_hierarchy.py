@@ -122,7 +122,8 @@ def test_a_language_model_trains_with_replicas_or_tensor_parallelism(world, plan
 @on_ranks(4)
 @small_pieces()
 def test_weights_and_gradients_travel_in_bf16():
-    Trial(build(Mlp), precision="bf16", reduce="bf16", **hierarchical(2)).check_in_bf16(twice(Mlp))
+    trial = Trial(build(Gpt), precision="bf16", reduce="bf16", keep_logits=True, **hierarchical(2))
+    trial.check_in_bf16(twice(Gpt))
 
 
 @on_ranks(4)
