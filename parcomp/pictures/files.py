@@ -18,7 +18,7 @@ def check_path(path: str | os.PathLike[str]) -> str:
     path = Path(path)
     if path.suffix.lower() not in FORMATS:
         raise ParcompError(
-            f"{path}: a picture's name must end in .html (a page), .dot (for Graphviz) or .json (for Perfetto)."
+            f"{path}: a picture's name must end in .html (a page), .dot (Graphviz) or .json (Perfetto)."
         )
     if os.path.isdir(path):
         raise ParcompError(f"{path} is a folder. Name a file.")

@@ -67,9 +67,11 @@ function drawStreams() {
     const [lane, [left, right]] = [data.streams.indexOf(bar.stream), extent(bar.start, bar.stop)];
     const kind = bar.stream === "compute" ? bar.phase : "communication";
     fill(TASK_COLOURS[kind], [left, right], lane);
-    if (bar.exposed) fill(exposed, extent(Math.max(bar.start, bar.stop - bar.exposed), bar.stop), lane);
-    if (right - left > 40) {
-      const name = [bar.name, bar.name.split(" ")[0]].find((x) => pen.measureText(x).width < right - left - 8);
+    const waited = extent(Math.max(bar.start, bar.stop - bar.exposed), bar.stop);
+    fill(exposed, waited, lane);
+    const room = Math.min(waited[0], right) - left - 8;
+    if (room > 30) {
+      const name = [bar.name, bar.name.split(" ")[0]].find((x) => pen.measureText(x).width < room);
       write(pen, name ?? "", left + 4, (lane + 0.5) * LANE, "left", kind === "forward" ? "#fff" : "#1c2430");
     }
   }
@@ -139,8 +141,8 @@ function drawCharts() {
 }
 
 function showPeriod(start, wanted) {
-  const length = Math.min(Math.max(wanted, end / 1e5), end);
-  Object.assign(period, { start: Math.min(Math.max(start, 0), end - length), length });
+  const length = clamp(wanted, end / 1e5, end);
+  Object.assign(period, { start: clamp(start, 0, end - length), length });
   drawCharts();
 }
 
@@ -167,7 +169,8 @@ function startCharts() {
     swatch(`repeating-linear-gradient(135deg, ${EXPOSED} 0 3px, #fff 3px 4px)`, "exposed: computation waits"),
   );
   byId("memory-key").append(...data.categories.map((x, i) => swatch(memoryColour(i), `${x} ${amount(atPeak[x] ?? 0)}`)));
-  byId("span").append(`One call of ${duration(call)}. A step is ${calls}, and ${duration(optimizer)} of optimizer. Scroll to zoom.`);
+  const step = `${calls} × ${duration(call)} of this call + ${duration(optimizer)} of optimizer`;
+  byId("span").append(`A step is ${step}. Scroll to zoom.`);
   byId("whole-call").addEventListener("click", () => showPeriod(0, end));
   for (const [canvas, about] of [[byId("streams"), aboutTask], [byId("memory"), aboutMemory]]) {
     navigable(canvas, {

@@ -25,6 +25,7 @@ function duration(seconds, digits = 3) {
   return `${Number((seconds * scale).toPrecision(digits))} ${unit}`;
 }
 
+const clamp = (number, low, high) => Math.min(Math.max(number, low), high);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const most = (numbers, start = 0) => numbers.reduce((a, b) => Math.max(a, b), start);
 const least = (numbers, start = Infinity) => numbers.reduce((a, b) => Math.min(a, b), start);

@@ -1,9 +1,9 @@
 // Draws a segment. Forward runs down the left and backward up the right, so saved values cross about level.
 
 const LETTER = 6.65;
-const PITCH = 56;
+const PITCH = 64;
 const MARGIN = 18;
-const SMALLEST_LEGIBLE = 0.45;
+const SMALLEST_LEGIBLE = 0.55;
 
 const lastPass = data.passes.at(-1);
 const firstLayer = lastPass.segments.find((segment) => segment.layers) ?? lastPass.segments[0];
@@ -12,12 +12,14 @@ const shown = { pass: lastPass, step: firstLayer.steps[0], nodes: [], edges: [],
 const camera = { x: 0, y: 0, scale: 1 };
 
 const segmentIn = (pass) => pass.segments.find((segment) => segment.steps.includes(shown.step));
-const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+const clipped = (text, length) =>
+  text.length > length ? `${text.slice(0, length - 9)}…${text.slice(-8)}` : text;
 
 function nodeOf(box, isSplit) {
   const [first] = box.results;
   const isSmall = box.kind === "weight";
-  const name = clipped(box.results.map((x) => x.name).join(", "), isSmall ? 28 : 22);
+  const names = box.results.map((x) => x.name).join(", ");
+  const name = names.length > 24 && box.results[1] ? `${clipped(first.name, 21)}, …` : clipped(names, 24);
   const operator = isSmall || box.kind === "input" ? "" : `${name && " = "}${clipped(box.operator, 26)}`;
   const type = first && !isSmall ? `${clipped(first.type, 40)} ${amount(first.bytes)}` : "";
   const layout = box.results.find((x) => x.layout)?.layout ?? "";
@@ -73,7 +75,7 @@ function drawEdge(edge) {
   }
   const way = Math.sign(to.y - from.y);
   // An edge meets a box on the side that faces its other end.
-  const port = (node, other) => node.x + Math.max(-0.35, Math.min(0.35, (other.x - node.x) / 3 / node.width)) * node.width;
+  const port = (node, other) => node.x + clamp((other.x - node.x) / 3 / node.width, -0.35, 0.35) * node.width;
   const bends = edge.bends ?? [];
   const points = [
     [port(from, bends[0] ?? to), from.y + (way * from.height) / 2],

@@ -1,8 +1,8 @@
 // A layered layout after Sugiyama: put nodes in rows, order each row, then line nodes up with their neighbours.
 
 const GAP = 14;
-// A longer edge gets no room of its own in the rows that it passes, which keeps the work linear in the edges.
-const LONGEST_ROUTED = 12;
+// Past this many bends, the longest edges get no room of their own in the rows that they pass.
+const MOST_BENDS = 8000;
 
 // Nodes come in topological order, each with a width, and get a row and an x. An edge gets the bends on its way.
 function layOut(nodes, edges) {
@@ -10,10 +10,12 @@ function layOut(nodes, edges) {
   const rows = Array.from({ length: most(nodes.map((node) => node.row + 1)) }, () => []);
   const enter = (node) => (rows[node.row].push(Object.assign(node, { above: [], below: [] })), node);
   nodes.forEach(enter);
-  for (const edge of edges) {
-    const length = edge.to.row - edge.from.row;
-    if (length > LONGEST_ROUTED) continue;
-    edge.bends = Array.from({ length: length - 1 }, (_, i) => enter({ row: edge.from.row + i + 1, width: 0 }));
+  const passed = (edge) => edge.to.row - edge.from.row - 1;
+  let bends = 0;
+  for (const edge of [...edges].sort((a, b) => passed(a) - passed(b))) {
+    if ((bends += passed(edge)) > MOST_BENDS) break;
+    const bend = (_, i) => enter({ row: edge.from.row + i + 1, width: 0 });
+    edge.bends = Array.from({ length: passed(edge) }, bend);
     [edge.from, ...edge.bends, edge.to].reduce((upper, lower) => {
       upper.below.push(lower);
       lower.above.push(upper);
@@ -22,6 +24,7 @@ function layOut(nodes, edges) {
   }
   order(rows);
   align(rows);
+  for (const edge of [...edges, ...edges]) straighten(edge.bends ?? []);
   const all = rows.flat();
   const left = least(all.map((node) => node.x - node.width / 2));
   for (const node of all) node.x -= left;
@@ -93,5 +96,26 @@ function pack(row, wanted) {
     pools.push(pool);
   });
   const shifts = pools.flatMap(({ total, count }) => Array(count).fill(total / count));
-  row.forEach((node, i) => (node.x = shifts[i] + offsets[i]));
+  row.forEach((node, i) => {
+    Object.assign(node, { x: shifts[i] + offsets[i], left: row[i - 1], right: row[i + 1] });
+  });
+}
+
+// Gives one x to each longest run of an edge's bends that their rows leave room for.
+function straighten(bends) {
+  const runs = [];
+  for (const bend of bends) {
+    const low = bend.left ? bend.left.x + bend.left.width / 2 + GAP : -Infinity;
+    const high = bend.right ? bend.right.x - bend.right.width / 2 - GAP : Infinity;
+    const run = runs.at(-1);
+    if (run && Math.max(low, run.low) <= Math.min(high, run.high)) {
+      Object.assign(run, { low: Math.max(low, run.low), high: Math.min(high, run.high) }).bends.push(bend);
+    } else {
+      runs.push({ low, high, bends: [bend] });
+    }
+  }
+  for (const run of runs) {
+    const x = clamp(mean(run.bends), run.low, run.high);
+    for (const bend of run.bends) bend.x = x;
+  }
 }
