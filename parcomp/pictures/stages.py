@@ -72,7 +72,7 @@ def snapshots(program: Program) -> tuple[Snapshot, ...]:
         inputs, outputs = ([values[x] for x in given] for given in (steps[0].inputs, steps[0].outputs))
         ordered = _ordered(segment)
         names = name_nodes(ordered, inputs, outputs, Scope([*program.symbols.names(), "w", "dw"]))
-        layers = (program.storage.units[step.layer].name for step in steps if step.layer is not None)
+        layers = dict.fromkeys(program.storage.units[x.layer].name for x in steps if x.layer is not None)
         boxes = _Boxes(ordered, names, Printer(program.symbols, names)).all()
         found.append(Snapshot(titles.take(segment.name), tuple(indices), tuple(layers), boxes))
     return tuple(found)

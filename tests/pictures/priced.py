@@ -31,18 +31,23 @@ AWKWARD = {
 }
 
 
+class Layer(nn.ModuleDict):
+    def forward(self, x):
+        for linear in self.values():
+            x = linear(x).tanh()
+        return x
+
+
 class Awkward(nn.Module):
     """Both its layers and the modules in them have awkward names."""
 
     def __init__(self):
         super().__init__()
-        layer = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in AWKWARD})
+        layer = Layer({name: nn.Linear(4, 4, bias=False) for name in AWKWARD})
         self.add_module("".join(AWKWARD), nn.ModuleList([layer]))
 
     def forward(self, x):
-        for linear in getattr(self, "".join(AWKWARD))[0].values():
-            x = linear(x).tanh()
-        return x
+        return getattr(self, "".join(AWKWARD))[0](x)
 
 
 def priced(model, keywords, offloading=(), **plan):
