@@ -8,7 +8,11 @@ const TASK_COLOURS = { forward: "#0072b2", backward: "#56b4e9", communication: "
 const EXPOSED = "#d55e00";
 const MEMORY_COLOURS = ["#0072b2", "#56b4e9", "#009e73", "#f0e442", "#e69f00", "#cc79a7", "#a9b2bd"];
 
-const end = most(data.bars.map((bar) => bar.stop), data.summary.call) || 1;
+const end =
+  most(
+    data.bars.map((bar) => bar.stop),
+    data.summary.call,
+  ) || 1;
 const period = { start: 0, length: end };
 
 const memoryColour = (index) => MEMORY_COLOURS[index % MEMORY_COLOURS.length];
@@ -59,7 +63,10 @@ function drawStreams() {
   const exposed = stripes(pen);
   drawTimeAxis(pen, width, data.streams.length * LANE);
   data.streams.forEach((stream, i) => write(pen, stream, LEFT - 10, (i + 0.5) * LANE, "right"));
-  const extent = (start, stop) => [Math.max(xOf(start, width), LEFT), Math.min(xOf(stop, width), LEFT + width)];
+  const extent = (start, stop) => [
+    Math.max(xOf(start, width), LEFT),
+    Math.min(xOf(stop, width), LEFT + width),
+  ];
   const fill = (style, [left, right], lane) => {
     if (right > left) paint(pen, style, left, lane * LANE + 4, right - left - (right - left > 4), LANE - 8);
   };
@@ -81,7 +88,9 @@ function drawStreams() {
 function levelsByPixel(width) {
   const pixels = Array(Math.max(Math.floor(width), 0)).fill(null);
   data.levels.forEach((level, i) => {
-    const [left, right] = [level.time, data.levels[i + 1]?.time ?? end].map((time) => xOf(time, width) - LEFT);
+    const [left, right] = [level.time, data.levels[i + 1]?.time ?? end].map(
+      (time) => xOf(time, width) - LEFT,
+    );
     for (let x = Math.max(Math.floor(left), 0); x <= Math.min(right, pixels.length - 1); x++) {
       if (!pixels[x] || sum(pixels[x].bytes) < sum(level.bytes)) pixels[x] = level;
     }
@@ -115,9 +124,19 @@ function drawMemory() {
       const bands = pixels.slice(x, x + length).map((level) => (level ? band(level) : [0, 0]));
       return { x, upper: most(bands.map(([y]) => y)), lower: least(bands.map(([, y]) => y)) };
     };
-    const places = [0.3, 0.4, 0.5, 0.2, 0.6, 0.7, 0.8, 0.9, 0.1].map((share) => room(Math.floor(share * width)));
+    const places = [0.3, 0.4, 0.5, 0.2, 0.6, 0.7, 0.8, 0.9, 0.1].map((share) =>
+      room(Math.floor(share * width)),
+    );
     const place = places.find(({ upper, lower }) => lower - upper > 15);
-    if (place) write(pen, category, LEFT + place.x + 4, (place.upper + place.lower) / 2, "left", i ? undefined : "#fff");
+    if (place)
+      write(
+        pen,
+        category,
+        LEFT + place.x + 4,
+        (place.upper + place.lower) / 2,
+        "left",
+        i ? undefined : "#fff",
+      );
   });
   if (budget < top) {
     for (let x = 0; x < width; x += 10) paint(pen, "#b3261e", LEFT + x, yOf(budget) - 1, 6, 2);
@@ -151,7 +170,12 @@ function aboutTask(x, y) {
   const bar = data.bars.find((bar) => bar.stream === stream && bar.start <= time && time <= bar.stop);
   if (!bar) return [];
   const exposed = bar.exposed ? [`Computation waits ${duration(bar.exposed)} for it.`] : [];
-  return [bar.name, `${duration(bar.stop - bar.start)}, from ${duration(bar.start, 5)}`, ...bar.transfers, ...exposed];
+  return [
+    bar.name,
+    `${duration(bar.stop - bar.start)}, from ${duration(bar.start, 5)}`,
+    ...bar.transfers,
+    ...exposed,
+  ];
 }
 
 function aboutMemory(x) {
@@ -163,19 +187,26 @@ function aboutMemory(x) {
 
 function startCharts() {
   const { atPeak, call, calls, optimizer } = data.summary;
-  const swatch = (background, words) => html("span", {}, html("i", { style: `background: ${background}` }), words);
+  const swatch = (background, words) =>
+    html("span", {}, html("i", { style: `background: ${background}` }), words);
   byId("stream-key").append(
     ...Object.entries(TASK_COLOURS).map(([kind, colour]) => swatch(colour, kind)),
     swatch(`repeating-linear-gradient(135deg, ${EXPOSED} 0 3px, #fff 3px 4px)`, "exposed: computation waits"),
   );
-  byId("memory-key").append(...data.categories.map((x, i) => swatch(memoryColour(i), `${x} ${amount(atPeak[x] ?? 0)}`)));
+  byId("memory-key").append(
+    ...data.categories.map((x, i) => swatch(memoryColour(i), `${x} ${amount(atPeak[x] ?? 0)}`)),
+  );
   const step = `${calls} × ${duration(call)} of this call + ${duration(optimizer)} of optimizer`;
   byId("span").append(`A step is ${step}. Scroll to zoom.`);
   byId("whole-call").addEventListener("click", () => showPeriod(0, end));
-  for (const [canvas, about] of [[byId("streams"), aboutTask], [byId("memory"), aboutMemory]]) {
+  for (const [canvas, about] of [
+    [byId("streams"), aboutTask],
+    [byId("memory"), aboutMemory],
+  ]) {
     navigable(canvas, {
       pan: (dx) => showPeriod(period.start - (dx / plotWidth()) * period.length, period.length),
-      zoom: (factor, x) => showPeriod(timeAt(x) - (timeAt(x) - period.start) / factor, period.length / factor),
+      zoom: (factor, x) =>
+        showPeriod(timeAt(x) - (timeAt(x) - period.start) / factor, period.length / factor),
     });
     canvas.addEventListener("pointerleave", () => (byId("tip").hidden = true));
     canvas.addEventListener("pointermove", (event) => {

@@ -9,9 +9,15 @@ function drawLine(line) {
   const marked = (text, pattern, classOf) =>
     text.split(pattern).map((part, i) => (i % 2 ? html("span", { class: classOf(part) }, part) : part));
   const placements = { recomputed: "recompute", offloaded: "offload" };
-  return html("div", {},
+  return html(
+    "div",
+    {},
     ...marked(code, /\b(def|return|for|in|del|with|import|from)\b/, () => "keyword"),
-    html("span", { class: "comment" }, ...marked(comment, /\b(recomputed|offloaded)$/, (word) => placements[word])),
+    html(
+      "span",
+      { class: "comment" },
+      ...marked(comment, /\b(recomputed|offloaded)$/, (word) => placements[word]),
+    ),
   );
 }
 

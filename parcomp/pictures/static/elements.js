@@ -43,10 +43,14 @@ function navigable(element, { pan, zoom, click = () => {} }) {
     pan(dx, dy);
   });
   element.addEventListener("click", (event) => travelled < 5 && click(event));
-  element.addEventListener("wheel", (event) => {
-    event.preventDefault();
-    const { left, top } = element.getBoundingClientRect();
-    const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
-    zoom(Math.exp(-pixels / 400), event.clientX - left, event.clientY - top);
-  }, { passive: false });
+  element.addEventListener(
+    "wheel",
+    (event) => {
+      event.preventDefault();
+      const { left, top } = element.getBoundingClientRect();
+      const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
+      zoom(Math.exp(-pixels / 400), event.clientX - left, event.clientY - top);
+    },
+    { passive: false },
+  );
 }

@@ -8,7 +8,15 @@ const SMALLEST_LEGIBLE = 0.55;
 const lastPass = data.passes.at(-1);
 const firstLayer = lastPass.segments.find((segment) => segment.layers) ?? lastPass.segments[0];
 // A step, and not a segment, is what stays chosen: placement divides a layer into variants.
-const shown = { pass: lastPass, step: firstLayer.steps[0], nodes: [], edges: [], chosen: null, width: 1, height: 1 };
+const shown = {
+  pass: lastPass,
+  step: firstLayer.steps[0],
+  nodes: [],
+  edges: [],
+  chosen: null,
+  width: 1,
+  height: 1,
+};
 const camera = { x: 0, y: 0, scale: 1 };
 
 const segmentIn = (pass) => pass.segments.find((segment) => segment.steps.includes(shown.step));
@@ -25,7 +33,11 @@ function nodeOf(box, isSplit) {
   const layout = box.results.find((x) => x.layout)?.layout ?? "";
   const placements = [...new Set(box.results.map((x) => x.placement).filter(Boolean))];
   const tags = [...(isSplit && layout ? [layout] : []), ...placements];
-  const letters = Math.max(name.length + operator.length, type.length * 0.91, sum(tags.map((x) => x.length + 2)));
+  const letters = Math.max(
+    name.length + operator.length,
+    type.length * 0.91,
+    sum(tags.map((x) => x.length + 2)),
+  );
   const width = letters * LETTER + (box.kind === "call" ? 14 : 26);
   return { box, name, operator, type, layout, placements, tags, width, height: isSmall ? 22 : 36 };
 }
@@ -38,18 +50,24 @@ function connect(boxes) {
   const origin = ([index, which]) => (nodes[index] ? [index, which] : origin(boxes[index].reads[0]));
   const edges = nodes.filter(Boolean).flatMap((to) => {
     const reads = new Map(to.box.reads.map(origin).reverse());
-    return [...reads].map(([index, which]) => ({ from: nodes[index], to, value: boxes[index].results[which] }));
+    return [...reads].map(([index, which]) => ({
+      from: nodes[index],
+      to,
+      value: boxes[index].results[which],
+    }));
   });
   return { nodes: nodes.filter(Boolean), edges };
 }
 
 // Gives each node its x and y, and returns the frames of the passes.
 function arrange(nodes, edges) {
-  const sides = ["forward", "backward"].map((phase) => ({
-    phase,
-    nodes: nodes.filter((node) => node.box.phase === phase),
-    edges: edges.filter((edge) => edge.from.box.phase === phase && edge.to.box.phase === phase),
-  })).filter((side) => side.nodes.length);
+  const sides = ["forward", "backward"]
+    .map((phase) => ({
+      phase,
+      nodes: nodes.filter((node) => node.box.phase === phase),
+      edges: edges.filter((edge) => edge.from.box.phase === phase && edge.to.box.phase === phase),
+    }))
+    .filter((side) => side.nodes.length);
   for (const side of sides) Object.assign(side, layOut(side.nodes, side.edges));
   const height = (most(sides.map((side) => side.rows)) - 1) * PITCH;
   let left = 0;
@@ -79,34 +97,50 @@ function drawEdge(edge) {
   const bends = edge.bends ?? [];
   const points = [
     [port(from, bends[0] ?? to), from.y + (way * from.height) / 2],
-    ...bends.flatMap((bend) => [[bend.x, bend.y - way * 16], [bend.x, bend.y + way * 16]]),
+    ...bends.flatMap((bend) => [
+      [bend.x, bend.y - way * 16],
+      [bend.x, bend.y + way * 16],
+    ]),
     [port(to, bends.at(-1) ?? from), to.y - (way * to.height) / 2],
   ];
   const curves = points.slice(1).map(([x, y], i) => {
     const middle = (points[i][1] + y) / 2;
     return `C${points[i][0]} ${middle} ${x} ${middle - way * 3} ${x} ${y}`;
   });
-  return svg("path", { class: edge.bends ? "edge" : "edge far", d: `M${points[0].join(" ")}${curves.join("")}` });
+  return svg("path", {
+    class: edge.bends ? "edge" : "edge far",
+    d: `M${points[0].join(" ")}${curves.join("")}`,
+  });
 }
 
 function drawNode(node) {
   const { width: w, height: h, box } = node;
-  const shape = box.kind === "collective"
-    ? svg("path", { class: "shape", d: `M0 ${h / 2}L9 0H${w - 9}L${w} ${h / 2}L${w - 9} ${h}H9z` })
-    : svg("rect", { class: "shape", width: w, height: h, rx: isWork(box) || box.kind === "view" ? 3 : 11 });
+  const shape =
+    box.kind === "collective"
+      ? svg("path", { class: "shape", d: `M0 ${h / 2}L9 0H${w - 9}L${w} ${h / 2}L${w - 9} ${h}H9z` })
+      : svg("rect", { class: "shape", width: w, height: h, rx: isWork(box) || box.kind === "view" ? 3 : 11 });
   let right = w - 6;
   const tags = [...node.tags].reverse().map((words) => {
     const width = words.length * 5.5 + 9;
     right -= width + 2;
-    return svg("g", { class: `tag ${classOf(words)}`, transform: `translate(${right} -8)` },
-      svg("rect", { width, height: 12, rx: 6 }), svg("text", { x: width / 2, y: 9 }, words));
+    return svg(
+      "g",
+      { class: `tag ${classOf(words)}`, transform: `translate(${right} -8)` },
+      svg("rect", { width, height: 12, rx: 6 }),
+      svg("text", { x: width / 2, y: 9 }, words),
+    );
   });
   const x = box.kind === "call" ? 7 : 13;
   const colour = byId("colour").value === "layout" ? classOf(node.layout) : (node.placements[0] ?? "");
   const transform = `translate(${node.x - w / 2} ${node.y - h / 2})`;
-  return svg("g", { class: `box ${box.kind} ${colour}`, transform }, shape,
+  return svg(
+    "g",
+    { class: `box ${box.kind} ${colour}`, transform },
+    shape,
     svg("text", { x, y: 15.5 }, svg("tspan", { class: "name" }, node.name), node.operator),
-    node.type && svg("text", { class: "type", x, y: 29 }, node.type), ...tags);
+    node.type && svg("text", { class: "type", x, y: 29 }, node.type),
+    ...tags,
+  );
 }
 
 function drawGraph() {
@@ -115,14 +149,23 @@ function drawGraph() {
   const drawing = document.createDocumentFragment();
   for (const { phase, left, width, height } of arrange(shown.nodes, shown.edges)) {
     drawing.append(svg("rect", { class: "side", x: left, width, height, rx: 6 }));
-    drawing.append(svg("text", { class: "heading", x: left + 10, y: 19 }, phase === "forward" ? "forward ↓" : "backward ↑"));
+    drawing.append(
+      svg(
+        "text",
+        { class: "heading", x: left + 10, y: 19 },
+        phase === "forward" ? "forward ↓" : "backward ↑",
+      ),
+    );
   }
   for (const edge of shown.edges) drawing.append((edge.element = drawEdge(edge)));
   for (const node of shown.nodes) drawing.append((node.element = drawNode(node)));
   byId("scene").replaceChildren(drawing);
 
-  byId("segment").replaceChildren(...shown.pass.segments.map((x) =>
-    new Option(x.layers ? `${x.name}: ${x.layers}` : x.name, x.steps[0], false, x === segment)));
+  byId("segment").replaceChildren(
+    ...shown.pass.segments.map(
+      (x) => new Option(x.layers ? `${x.name}: ${x.layers}` : x.name, x.steps[0], false, x === segment),
+    ),
+  );
   data.passes.forEach((pass, i) => {
     const button = byId("passes").children[i];
     button.setAttribute("aria-pressed", pass === shown.pass);
@@ -160,15 +203,20 @@ function fit(smallest) {
   const { width, height } = byId("drawing").getBoundingClientRect();
   const whole = Math.min((width - 24) / shown.width, (height - 24) / shown.height, 1.2);
   const scale = whole < smallest ? 0.8 : whole;
-  look(Math.max((width - shown.width * scale) / 2, 12), Math.max((height - shown.height * scale) / 2, 12), scale);
+  look(
+    Math.max((width - shown.width * scale) / 2, 12),
+    Math.max((height - shown.height * scale) / 2, 12),
+    scale,
+  );
 }
 
 function findNext(text) {
   const { nodes } = shown;
   const after = nodes.indexOf(shown.chosen) + 1;
   const words = ({ box }) => [box.operator, box.module, ...box.notes, ...box.results.map((x) => x.name)];
-  const found = [...nodes.slice(after), ...nodes.slice(0, after)]
-    .find((node) => words(node).some((word) => word.toLowerCase().includes(text.toLowerCase())));
+  const found = [...nodes.slice(after), ...nodes.slice(0, after)].find((node) =>
+    words(node).some((word) => word.toLowerCase().includes(text.toLowerCase())),
+  );
   choose(found ?? null);
   const { width, height } = byId("drawing").getBoundingClientRect();
   if (found) look(width / 2 - found.x, height / 2 - found.y, 1);
@@ -181,7 +229,10 @@ function startGraph() {
   }
   const results = data.graphs[firstLayer.graph].flatMap((box) => box.results);
   byId("colour").value = results.every((x) => x.layout === "whole") ? "placement" : "layout";
-  byId("segment").addEventListener("change", ({ target }) => ((shown.step = Number(target.value)), drawGraph()));
+  byId("segment").addEventListener(
+    "change",
+    ({ target }) => ((shown.step = Number(target.value)), drawGraph()),
+  );
   byId("views").addEventListener("change", drawGraph);
   byId("colour").addEventListener("change", drawGraph);
   byId("fit").addEventListener("click", () => fit(0));

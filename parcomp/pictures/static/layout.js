@@ -44,7 +44,8 @@ function assignRows(nodes, edges) {
   }
 }
 
-const mean = (nodes, otherwise) => (nodes.length ? sum(nodes.map((node) => node.x)) / nodes.length : otherwise);
+const mean = (nodes, otherwise) =>
+  nodes.length ? sum(nodes.map((node) => node.x)) / nodes.length : otherwise;
 
 // Sweeps down and up by barycentres, and keeps the order with the fewest crossings.
 function order(rows) {
@@ -73,11 +74,18 @@ function crossingsBelow(row) {
 }
 
 function align(rows) {
-  for (const row of rows) pack(row, row.map(() => 0));
+  for (const row of rows)
+    pack(
+      row,
+      row.map(() => 0),
+    );
   for (let sweep = 0; sweep < 10; sweep++) {
     for (const row of sweep % 2 ? rows : [...rows].reverse()) {
       // The pull towards the middle keeps a long chain from drifting sideways.
-      pack(row, row.map((node) => 0.92 * mean([...node.above, ...node.below], node.x)));
+      pack(
+        row,
+        row.map((node) => 0.92 * mean([...node.above, ...node.below], node.x)),
+      );
     }
   }
 }

@@ -14,13 +14,19 @@ function showTab(wanted) {
 
 function drawHeader() {
   const { hardware, plan, fits, peak, budget, hostPeak, hostBudget, step, exposed } = data.summary;
-  const figure = (name, value, kind = "") => html("div", {}, html("dt", {}, name), html("dd", { class: kind }, value));
+  const figure = (name, value, kind = "") =>
+    html("div", {}, html("dt", {}, name), html("dd", { class: kind }, value));
   document.querySelector("h1").append(data.title);
   byId("plan").append(`${hardware}: ${plan}`);
   filled(byId("summary"), {}, [
     figure("Predicted, not measured", fits ? "✓ Fits" : "✗ Does not fit", fits ? "good" : "bad"),
     figure("Peak on a GPU", `${amount(peak)} of ${amount(budget)}`, peak > budget ? "bad" : ""),
-    hostPeak && figure("On the host", `${amount(hostPeak)} of ${amount(hostBudget)}`, hostPeak > hostBudget ? "bad" : ""),
+    hostPeak &&
+      figure(
+        "On the host",
+        `${amount(hostPeak)} of ${amount(hostBudget)}`,
+        hostPeak > hostBudget ? "bad" : "",
+      ),
     figure("Step", duration(step)),
     figure("Exposed communication", `${duration(exposed)}, ${((100 * exposed) / (step || 1)).toFixed(1)}%`),
   ]);
