@@ -16,14 +16,14 @@ from parcomp.pictures.stages import Box, Result, Snapshot
 from parcomp.pictures.words import layout_words, listing, printable, source_line
 from parcomp.plan.budgets import size_in_bytes
 
-_SCRIPTS = ("elements.js", "layout.js", "details.js", "graph.js", "charts.js", "code.js", "page.js")
+_SCRIPTS = ("elements", "layout", "shapes", "details", "graph", "charts", "code", "page")
 _SHOWN_FIELDS = ("shard", "tp", "batch", "seq_len", "accumulate", "recompute", "offload", "collectives")
 
 
 def render(passes: Mapping[str, Sequence[Snapshot]], estimate: Estimate, source: str, title: str) -> str:
     data = {"title": printable(title), "code": source, "summary": _summary(estimate)}
     data |= _graphs(passes, estimate.job) | _history(estimate)
-    script = "\n".join(['"use strict";', *map(_static, _SCRIPTS)])
+    script = "\n".join(['"use strict";', *(_static(f"{name}.js") for name in _SCRIPTS)])
     return string.Template(_static("page.html")).substitute(
         title=html.escape(printable(title)),
         style=_static("page.css"),

@@ -106,7 +106,7 @@ function drawMemory() {
   const top = 1.08 * Math.max(peak, budget < 4 * peak ? budget : 0, 1);
   const yOf = (bytes) => bottom * (1 - bytes / top);
   drawTimeAxis(pen, width, bottom);
-  const unit = 1024 ** Math.floor(Math.log2(top) / 10);
+  const unit = 1024 ** Math.floor(Math.log2(Math.max(top / 4, 1)) / 10);
   for (let bytes = 0; bytes < top * 0.98; bytes += unit * tickOf(top / unit, 8)) {
     paint(pen, "#e6e9ee", LEFT, yOf(bytes), width, 1);
     write(pen, amount(bytes), LEFT - 10, yOf(bytes), "right", "#5d6774");

@@ -31,12 +31,7 @@ function describePass(pass, segment, isSame) {
       html("h2", {}, `${segment.name} after ${pass.name}`),
       html("p", {}, isSame ? "This pass changes nothing in this segment." : PASSES[pass.name]),
       html("p", {}, segment.layers),
-      html(
-        "p",
-        {},
-        `${calls("forward")} calls in forward`,
-        calls("backward") && `, ${calls("backward")} in backward`,
-      ),
+      html("p", {}, `Calls: ${calls("forward")} in forward, ${calls("backward")} in backward`),
       ...totals,
     ),
   );

@@ -1,8 +1,8 @@
 // Draws a segment. Forward runs down the left and backward up the right, so saved values cross about level.
 
-const LETTER = 6.65;
 const PITCH = 64;
-const MARGIN = 18;
+const MARGIN = 14;
+const GUTTER = 56;
 const SMALLEST_LEGIBLE = 0.55;
 
 const lastPass = data.passes.at(-1);
@@ -20,28 +20,6 @@ const shown = {
 const camera = { x: 0, y: 0, scale: 1 };
 
 const segmentIn = (pass) => pass.segments.find((segment) => segment.steps.includes(shown.step));
-const clipped = (text, length) =>
-  text.length > length ? `${text.slice(0, length - 9)}…${text.slice(-8)}` : text;
-
-function nodeOf(box, isSplit) {
-  const [first] = box.results;
-  const isSmall = box.kind === "weight";
-  const names = box.results.map((x) => x.name).join(", ");
-  const name = names.length > 24 && box.results[1] ? `${clipped(first.name, 21)}, …` : clipped(names, 24);
-  const operator = isSmall || box.kind === "input" ? "" : `${name && " = "}${clipped(box.operator, 26)}`;
-  const type = first && !isSmall ? `${clipped(first.type, 40)} ${amount(first.bytes)}` : "";
-  const layout = box.results.find((x) => x.layout)?.layout ?? "";
-  const placements = [...new Set(box.results.map((x) => x.placement).filter(Boolean))];
-  const tags = [...(isSplit && layout ? [layout] : []), ...placements];
-  const letters = Math.max(
-    name.length + operator.length,
-    type.length * 0.91,
-    sum(tags.map((x) => x.length + 2)),
-  );
-  const width = letters * LETTER + (box.kind === "call" ? 14 : 26);
-  return { box, name, operator, type, layout, placements, tags, width, height: isSmall ? 22 : 36 };
-}
-
 // The nodes and edges to draw. The readers of a hidden view read its source.
 function connect(boxes) {
   const isSplit = boxes.some((box) => box.results.some((x) => x.layout !== "whole"));
@@ -78,76 +56,18 @@ function arrange(nodes, edges) {
       node.y = 54 + pitch * (side.phase === "forward" ? node.row : side.rows - 1 - node.row);
     }
     Object.assign(side, { left, width: Math.max(side.width, 100) + 2 * MARGIN, height: height + 90 });
-    left += side.width + 36;
+    left += side.width + GUTTER;
   }
-  Object.assign(shown, { width: Math.max(left - 36, 1), height: Math.max(height + 90, 1) });
+  Object.assign(shown, { width: Math.max(left - GUTTER, 1), height: Math.max(height + 90, 1) });
   return sides;
-}
-
-function drawEdge(edge) {
-  const { from, to } = edge;
-  if (from.box.phase !== to.box.phase) {
-    const [start, stop] = [from.x + from.width / 2, to.x - to.width / 2];
-    const d = `M${start} ${from.y}C${(start + stop) / 2} ${from.y} ${(start + stop) / 2} ${to.y} ${stop} ${to.y}`;
-    return svg("path", { class: `edge saved ${edge.value.placement}`, d });
-  }
-  const way = Math.sign(to.y - from.y);
-  // An edge meets a box on the side that faces its other end.
-  const port = (node, other) => node.x + clamp((other.x - node.x) / 3 / node.width, -0.35, 0.35) * node.width;
-  const bends = edge.bends ?? [];
-  const points = [
-    [port(from, bends[0] ?? to), from.y + (way * from.height) / 2],
-    ...bends.flatMap((bend) => [
-      [bend.x, bend.y - way * 16],
-      [bend.x, bend.y + way * 16],
-    ]),
-    [port(to, bends.at(-1) ?? from), to.y - (way * to.height) / 2],
-  ];
-  const curves = points.slice(1).map(([x, y], i) => {
-    const middle = (points[i][1] + y) / 2;
-    return `C${points[i][0]} ${middle} ${x} ${middle - way * 3} ${x} ${y}`;
-  });
-  return svg("path", {
-    class: edge.bends ? "edge" : "edge far",
-    d: `M${points[0].join(" ")}${curves.join("")}`,
-  });
-}
-
-function drawNode(node) {
-  const { width: w, height: h, box } = node;
-  const shape =
-    box.kind === "collective"
-      ? svg("path", { class: "shape", d: `M0 ${h / 2}L9 0H${w - 9}L${w} ${h / 2}L${w - 9} ${h}H9z` })
-      : svg("rect", { class: "shape", width: w, height: h, rx: isWork(box) || box.kind === "view" ? 3 : 11 });
-  let right = w - 6;
-  const tags = [...node.tags].reverse().map((words) => {
-    const width = words.length * 5.5 + 9;
-    right -= width + 2;
-    return svg(
-      "g",
-      { class: `tag ${classOf(words)}`, transform: `translate(${right} -8)` },
-      svg("rect", { width, height: 12, rx: 6 }),
-      svg("text", { x: width / 2, y: 9 }, words),
-    );
-  });
-  const x = box.kind === "call" ? 7 : 13;
-  const colour = byId("colour").value === "layout" ? classOf(node.layout) : (node.placements[0] ?? "");
-  const transform = `translate(${node.x - w / 2} ${node.y - h / 2})`;
-  return svg(
-    "g",
-    { class: `box ${box.kind} ${colour}`, transform },
-    shape,
-    svg("text", { x, y: 15.5 }, svg("tspan", { class: "name" }, node.name), node.operator),
-    node.type && svg("text", { class: "type", x, y: 29 }, node.type),
-    ...tags,
-  );
 }
 
 function drawGraph() {
   const segment = segmentIn(shown.pass);
   Object.assign(shown, connect(data.graphs[segment.graph]), { chosen: null });
   const drawing = document.createDocumentFragment();
-  for (const { phase, left, width, height } of arrange(shown.nodes, shown.edges)) {
+  const sides = arrange(shown.nodes, shown.edges);
+  for (const { phase, left, width, height } of sides) {
     drawing.append(svg("rect", { class: "side", x: left, width, height, rx: 6 }));
     drawing.append(
       svg(
@@ -157,7 +77,11 @@ function drawGraph() {
       ),
     );
   }
-  for (const edge of shown.edges) drawing.append((edge.element = drawEdge(edge)));
+  for (const edge of shown.edges) {
+    const isSaved = edge.from.box.phase !== edge.to.box.phase;
+    edge.element = isSaved ? drawSaved(edge, sides[1].left - GUTTER / 2) : drawEdge(edge);
+    drawing.append(edge.element);
+  }
   for (const node of shown.nodes) drawing.append((node.element = drawNode(node)));
   byId("scene").replaceChildren(drawing);
 
@@ -202,7 +126,7 @@ function look(x, y, scale) {
 function fit(smallest) {
   const { width, height } = byId("drawing").getBoundingClientRect();
   const whole = Math.min((width - 24) / shown.width, (height - 24) / shown.height, 1.2);
-  const scale = whole < smallest ? 0.8 : whole;
+  const scale = whole < smallest ? clamp((width - 24) / shown.width, smallest, 0.9) : whole;
   look(
     Math.max((width - shown.width * scale) / 2, 12),
     Math.max((height - shown.height * scale) / 2, 12),

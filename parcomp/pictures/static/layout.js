@@ -1,10 +1,10 @@
-// A layered layout after Sugiyama: put nodes in rows, order each row, then line nodes up with their neighbours.
+// A layered layout after Sugiyama: put nodes in rows, order each row, then line up neighbours.
 
 const GAP = 14;
 // Past this many bends, the longest edges get no room of their own in the rows that they pass.
 const MOST_BENDS = 8000;
 
-// Nodes come in topological order, each with a width, and get a row and an x. An edge gets the bends on its way.
+// Nodes come in topological order with a width, and get a row and an x. An edge gets the bends on its way.
 function layOut(nodes, edges) {
   assignRows(nodes, edges);
   const rows = Array.from({ length: most(nodes.map((node) => node.row + 1)) }, () => []);
