@@ -43,6 +43,12 @@ def store(model: nn.Module, trace: Trace | None, plan: Plan, rank: int) -> Stora
     )
 
 
+def rearrange(model: nn.Module, trace: Trace | None, storage: Storage, shard: int) -> Storage:
+    """The same split of the weights as the first tensor-parallel rank stores it, at any shard degree."""
+    splits = {slot.name: slot.split for _, _, slot in storage.slots() if slot.split}
+    return arrange(model, trace, shard, storage.tp, 0, splits)
+
+
 def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:
     """The passes up to differentiation, which depend on neither the call's sizes nor the hardware."""
     program = _seen(watch, "partition", partition(_fused(trace, storage, plan, watch)))

@@ -36,6 +36,11 @@ def resident(storage: Storage, plan: Plan) -> tuple[Counter[str], Counter[str]]:
     return (device, state) if buffers.masters_on_host(plan) else (device + state, Counter())
 
 
+def pinned_bytes(offloaded: int) -> int:
+    """What the values of one step take on the host."""
+    return -(-offloaded // BLOCK) * BLOCK
+
+
 def track(schedule: Schedule, job: Job) -> Memory:
     """A step's fullest call: after others have left their gradients, and while others await backward."""
     walk = _Walk(schedule, job)
@@ -165,7 +170,7 @@ class _Walk:
     def _offload(self, task: Task) -> None:
         saved = self._saved[task.subject]
         copied = {saved[x] for x in self._program.steps[task.subject].segment.offloaded}
-        self.pinned += -(-sum(block.size for block in copied) // BLOCK) * BLOCK
+        self.pinned += pinned_bytes(sum(block.size for block in copied))
 
     def _drop(self, task: Task) -> None:
         saved, offloaded = self._saved[task.subject], self._program.steps[task.subject].segment.offloaded

@@ -43,8 +43,13 @@ def launches(segment: Segment, nodes: tuple[Node, ...]) -> list[Launch]:
         elif is_kernel(node):
             found.append(_kernel(segment, node, before.node if before else None))
         else:
-            found.append(Launch(node, None, {}))
+            found.append(plain_launch(node))
     return _with_waits(found, {*segment.weight_grads.values(), *segment.zeroed})
+
+
+def plain_launch(node: Node) -> Launch:
+    """A call by itself, before any placement."""
+    return Launch(node, packet(node).__name__, arguments(node)) if is_kernel(node) else Launch(node, None, {})
 
 
 def _with_waits(calls: list[Launch], used_at_once: set[Node]) -> list[Launch]:

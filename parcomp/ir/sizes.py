@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from parcomp.torch_private import FakeTensorMode, PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Shapes = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +99,26 @@ class Symbols:
         )
         names = ", ".join(d.symbol.name for d in self.dimensions)
         return eval(f"lambda {names}: {test}", {"math": math, "torch": torch})
+
+    def domain(self, traced: Shapes) -> "Domain":
+        """By what has been assumed so far. `traced` are the shapes of the call that was traced."""
+        varying = {(d.input, d.dim) for d in self.dimensions}
+        sizes = ((i, dim, n) for i, shape in enumerate(traced) for dim, n in enumerate(shape))
+        return Domain(self.dimensions, self.free(), tuple(x for x in sizes if x[:2] not in varying), self.guard())
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The shapes of a call's tensors for which a graph holds."""
+
+    dimensions: tuple[Dimension, ...]
+    free: Mapping[sympy.Symbol, Dimension]
+    fixed: tuple[tuple[int, int, int], ...]  # (input, dim, size) for every other dimension
+    guard: Callable[..., bool]
+
+    def sizes(self, shapes: Shapes) -> dict[sympy.Symbol, int]:
+        return {symbol: shapes[d.input][d.dim] for symbol, d in self.free.items()}
+
+    def holds(self, shapes: Shapes) -> bool:
+        varying = (shapes[d.input][d.dim] for d in self.dimensions)
+        return all(shapes[i][dim] == n for i, dim, n in self.fixed) and self.guard(*varying)

@@ -1,6 +1,10 @@
-"""Settle a plan's `auto` values for one world and model, or refuse it with the values that would hold."""
+"""Check a plan against one world and model, or refuse it with the values that would hold.
+
+A field that is still `auto` here, since the planner had no sizes to choose by, gets a value that always works.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from parcomp.errors import PlanError
@@ -15,6 +19,7 @@ _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "precision": ("fp8 compute", ("auto", "fp32", "bf16")),
     "kernels": ("the Transformer Engine backend", ("auto", "triton", "torch")),
 }
+_Remedy = Callable[[int], str]  # how to get a world that is a multiple of so many ranks
 
 
 def resolve(
@@ -26,21 +31,29 @@ def resolve(
     layers: int | None = None,
     heads: int | None = None,
     supports_bf16: bool = True,
+    is_real: bool = True,
 ) -> Plan:
     """The plan that runs on `world` ranks. Resolving the result again changes nothing.
 
     Where known, `node` is the number of ranks on one machine, `layers` the model's number of layers, and
     `heads` the number of attention heads that it has to deal out. `supports_bf16` describes the GPU.
+    Unless the job `is_real`, its ranks come from the plan's `nodes`.
     """
     _refuse_unbuilt(plan)
-    tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads)
-    _check_recompute(plan, layers)
+
+
+    def more(ranks: int) -> str:
+        if is_real or not node:
+            return f"start a multiple of {ranks} ranks with torchrun"
+        return f"set nodes={math.lcm(ranks, node) // node}"
+
+    tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads, more)
+    _check_layer_counts(plan, layers)
     if on_gpu and not supports_bf16:
         _refuse_bf16(plan)
     plan = replace(
         plan,
-        shard=_shard(plan, world, tp),
-        offload="none" if plan.offload == "auto" else plan.offload,
+        shard=_shard(plan, world, tp, more),
         keep_gathered=0 if plan.keep_gathered == "auto" else plan.keep_gathered,
         prefetch=1 if plan.prefetch == "auto" else plan.prefetch,
         gradient_buffers=2 if plan.gradient_buffers == "auto" else plan.gradient_buffers,
@@ -49,7 +62,13 @@ def resolve(
     )
     if plan.precision == "auto":
         plan = replace(plan, precision="bf16" if on_gpu and supports_bf16 else "fp32")
-    return _split_global_tokens(plan, data_size=world // tp)
+    try:
+        return _split_global_tokens(plan, data_size=world // tp)
+    except PlanError as error:
+        wider = (n for n in tp_degrees(world, on_gpu, node) if tp < n <= (heads or world))
+        if (enough := next((n for n in wider if _splits(plan, world // n)), None)) is None:
+            raise
+        raise PlanError(f"{error} With tp={enough} there are {world // enough} data ranks, which works.") from None
 
 
 def settled(value: int | str | None) -> int:
@@ -69,11 +88,16 @@ def _refuse_unbuilt(plan: Plan) -> None:
         raise PlanError("\n".join(refusals))
 
 
-def _check_recompute(plan: Plan, layers: int | None) -> None:
+def _check_layer_counts(plan: Plan, layers: int | None) -> None:
     if isinstance(plan.recompute, int) and layers is not None and plan.recompute > layers:
         raise PlanError(
             f"recompute={plan.recompute} is more layers than the model has. "
             f"Use a count from 0 to {layers}, 'none', 'full' or 'auto'."
+        )
+    if isinstance(plan.keep_gathered, int) and layers is not None and plan.keep_gathered > layers:
+        raise PlanError(
+            f"keep_gathered={plan.keep_gathered} is more layers than the model has. "
+            f"Use a count from 0 to {layers}, or 'auto'."
         )
 
 
@@ -85,18 +109,18 @@ def _refuse_bf16(plan: Plan) -> None:
 
 def tp_degrees(world: int, on_gpu: bool, node: int | None) -> tuple[int, ...]:
     """Those that the machine allows. On GPUs a group stays inside a node, where the fast links are."""
-    return _divisors(math.gcd(world, node) if on_gpu and node else world)
+    return divisors(math.gcd(world, node) if on_gpu and node else world)
 
 
-def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None) -> int:
+def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None, more: _Remedy) -> int:
     works = tuple(n for n in possible if n <= (heads or world))
     if isinstance(plan.tp, int) and plan.tp in works:
         return plan.tp
     if not isinstance(plan.tp, int):
-        cause, otherwise = "needs the cost model, which is not built yet", ""
+        cause, otherwise = "is chosen by the sizes of a call", ", or set seq_len, and batch or global_tokens"
     elif world % plan.tp:
         cause = f"does not divide the world size, {world}"
-        otherwise = f", or start a multiple of {plan.tp} ranks with torchrun"
+        otherwise = f", or {more(plan.tp)}"
     elif plan.tp not in possible:
         cause, otherwise = "does not divide the ranks of a node, so its groups would cross nodes", ""
     else:
@@ -105,21 +129,21 @@ def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None) ->
     raise PlanError(f"tp={plan.tp!r} {cause}. Use tp={_either(works)}{otherwise}.")
 
 
-def _shard(plan: Plan, world: int, tp: int) -> int:
+def _shard(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
     if plan.shard == "auto":
         return world // tp
     if world % (plan.shard * tp):
         times = f" times tp={tp}" * (tp > 1)
         raise PlanError(
             f"shard={plan.shard}{times} does not divide the world size, {world}. Use "
-            f"shard={_either(_divisors(world // tp))}, or start a multiple of {plan.shard * tp} ranks "
-            "with torchrun."
+            f"shard={_either(divisors(world // tp))}, or {more(plan.shard * tp)}."
         )
     return plan.shard
 
 
-def _divisors(number: int) -> tuple[int, ...]:
-    return tuple(n for n in range(1, number + 1) if number % n == 0)
+def divisors(number: int) -> tuple[int, ...]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*small, *(number // n for n in small)}))
 
 
 def _split_global_tokens(plan: Plan, data_size: int) -> Plan:
@@ -151,6 +175,14 @@ def _split_global_tokens(plan: Plan, data_size: int) -> Plan:
             f"Use global_tokens={_either(nearest)}."
         )
     return replace(plan, accumulate=times) if plan.batch else replace(plan, batch=times)
+
+
+def _splits(plan: Plan, data_size: int) -> bool:
+    try:
+        _split_global_tokens(plan, data_size)
+    except PlanError:
+        return False
+    return True
 
 
 def _either(values: tuple[object, ...]) -> str:

@@ -1,0 +1,1 @@
+"""The memory planner: what each step keeps, recomputes and offloads, for the least time inside a budget."""

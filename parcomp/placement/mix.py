@@ -1,0 +1,180 @@
+"""Chooses an option for each step, so that the whole call is fastest inside the budgets."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from parcomp.cost.estimate import Memory
+from parcomp.cost.job import Job
+from parcomp.cost.memory import pinned_bytes, resident, track
+from parcomp.cost.simulate import simulate
+from parcomp.ir.program import Program, Segment
+from parcomp.ir.schedule import Schedule
+from parcomp.passes.place import Changes, Recipe, policies
+from parcomp.passes.schedule import unchecked_schedule
+from parcomp.placement.integer import IntegerProgram
+from parcomp.placement.options import Kind, Offloading, Option, options, placed
+from parcomp.plan import Plan
+
+# The planner aims at this share of the budget, and leaves the rest to the allocator's fragmentation.
+AIM = 0.97
+_MOST_VARIANTS = 3
+_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Placed:
+    recipe: Recipe
+    schedule: Schedule
+    memory: Memory
+    budgets: tuple[float, float]  # on the device, and on the host
+
+    @property
+    def excess(self) -> tuple[float, float]:
+        return self.memory.peak - self.budgets[0], self.memory.host_peak - self.budgets[1]
+
+    @property
+    def fits(self) -> bool:
+        return max(self.excess) <= 0
+
+
+def must_offload(plan: Plan) -> bool:
+    return plan.offload in ("activations", "all")
+
+
+def place(program: Program, job: Job, budgets: tuple[float, float]) -> Placed:
+    """The fastest placement that fits, or else the one that comes nearest. The program is differentiated."""
+    if must_offload(job.plan):
+        return _Mixer(program, job, budgets, Offloading.MUST).best()
+    usual = zip(program.steps, policies(program, job.plan.recompute), strict=True)
+    roomy = _placed(program, [placed(step.segment, x, Changes()) for step, x in usual], (), job, budgets)
+    if roomy.memory.peak <= AIM * budgets[0] or not any(program.reached):
+        return roomy
+    if job.plan.offload != "auto":
+        return _Mixer(program, job, budgets, Offloading.NEVER).best()
+    copying = _Mixer(program, job, budgets, Offloading.MAY).best()
+    if not copying.schedule.offloads:
+        return copying
+    # Only the whole schedule shows what copies take from collectives on the same links.
+    both = [copying, _Mixer(program, job, budgets, Offloading.NEVER).best()]
+    if fitting := [x for x in both if x.fits and x.memory.peak <= AIM * budgets[0]]:
+        return min(fitting, key=lambda x: simulate(x.schedule, job).step_s) if fitting[1:] else fitting[0]
+    return min(reversed(both), key=lambda x: max(*x.excess, 0))
+
+
+def _placed(
+    program: Program, segments: list[Segment], recipe: Recipe, job: Job, budgets: tuple[float, float]
+) -> Placed:
+    steps = tuple(replace(s, segment=x) for s, x in zip(program.steps, segments, strict=True))
+    schedule = unchecked_schedule(replace(program, steps=steps), job.plan)
+    return Placed(recipe, schedule, track(schedule, job), budgets)
+
+
+def _kinds(program: Program, plan: Plan, offloading: Offloading) -> list[Kind]:
+    readers = Counter(value for step in program.steps for value in step.inputs)
+    readers.update((*program.inputs, *program.outputs))
+    kinds = []
+    for index, (step, policy) in enumerate(zip(program.steps, policies(program, plan.recompute), strict=True)):
+        # The last steps' values would have to come back before they had left.
+        has_time = index + plan.offload_horizon < len(program.steps) and step.layer is not None
+        own = tuple(position for position, value in enumerate(step.inputs) if readers[value] == 1)
+        kinds.append(Kind(policy, offloading if has_time else Offloading.NEVER, own))
+    return kinds
+
+
+class _Mixer:
+    """An integer program bounds the bytes that are kept. The memory model then says what the peak really is,
+    and the bound is corrected until that meets the budget.
+    """
+
+    def __init__(
+        self, program: Program, job: Job, budgets: tuple[float, float], offloading: Offloading
+    ) -> None:
+        self._program, self._job, self._budgets = program, job, budgets
+        groups: dict[tuple[Segment, Kind], list[int]] = defaultdict(list)
+        for index, kind in enumerate(_kinds(program, job.plan, offloading)):
+            groups[program.steps[index].segment, kind].append(index)
+        self._groups = [(steps, self._options(*key, steps)) for key, steps in groups.items()]
+        self._host_room = math.inf
+        if offloading is Offloading.MAY:
+            state = sum(resident(program.storage, job.plan)[1].values())
+            self._host_room = max(0.0, budgets[1] - state) / job.plan.live_calls
+        self._seen: dict[Recipe, Placed] = {}
+
+    def _options(self, segment: Segment, kind: Kind, steps: list[int]) -> list[Option]:
+        found = options(segment, kind, self._job)
+        if steps == [len(self._program.steps) - 1] and len(self._program.steps) > 1:
+            return found[:1]  # Its backward follows at once.
+        if kind.offloading is Offloading.MAY:  # for when the host is full
+            found = found + options(segment, kind._replace(offloading=Offloading.NEVER), self._job)
+        return list({option.changes: option for option in found}.values())
+
+    def best(self) -> Placed:
+        budget = self._budgets[0]
+        fastest = {index: found[0] for steps, found in self._groups for index in steps}
+        most, over = self._evaluate([fastest[index] for index in sorted(fastest)])
+        if over.memory.peak <= AIM * budget:
+            return over
+        least, best = self._evaluate(self._choose(None))
+        if best.memory.peak > budget:
+            return min(over, best, key=lambda x: x.memory.peak)
+        target = AIM * budget if best.memory.peak <= AIM * budget else budget
+        if over.memory.peak <= target:
+            return over
+        low, high, room = float(least), float(most), most - (over.memory.peak - target)
+        for _ in range(_ROUNDS):
+            room = room if low < room < high else (low + high) / 2
+            kept, found = self._evaluate(self._choose(room))
+            if found.memory.peak > target:
+                high = kept
+            elif found is best or target - found.memory.peak < budget * 1e-3:
+                return found
+            else:
+                low, best = room, found
+            room = kept + target - found.memory.peak
+            if found is best and room <= low:
+                break
+        return best
+
+    def _choose(self, room: float | None) -> list[Option]:
+        """The fastest options that keep at most `room` bytes, or the leanest where that is None."""
+        program, offers = IntegerProgram(), {}
+        for group, (steps, found) in enumerate(self._groups):
+            names = [(group, index) for index in range(len(found))]
+            offers |= dict(zip(names, found, strict=True))
+            for name in names:
+                program.add(name, most=len(steps))
+                program.add(("used", name))
+                program.require({name: 1, ("used", name): -len(steps)}, most=0)
+            program.require(dict.fromkeys(names, 1), least=len(steps), most=len(steps))
+            program.require({("used", name): 1 for name in names}, most=_MOST_VARIANTS)
+        unit = max(max(x.kept, x.offloaded, 1) for x in offers.values())
+        slowest = max(x.seconds for x in offers.values()) or 1.0
+        kept = {name: x.kept / unit for name, x in offers.items()}
+        program.require(kept, most=math.inf if room is None else room / unit)
+        pinned = {name: pinned_bytes(x.offloaded) for name, x in offers.items()}
+        widest = max(*pinned.values(), 1)
+        program.require({name: n / widest for name, n in pinned.items()}, most=self._host_room / widest)
+        # Only what the options of a group differ by, or the solver's relative gap would swallow it.
+        fastest = [min(x.seconds for x in found) for _, found in self._groups]
+        costs: dict[object, float] = {name: (x.seconds - fastest[name[0]]) / slowest for name, x in offers.items()}
+        if room is None:
+            costs = {name: kept[name] + 1e-3 * costs[name] for name in offers}
+        # One more variant has to earn its place in the generated code.
+        counts = program.minimise(costs | {("used", name): 2e-3 for name in offers})
+        if counts is None:
+            assert room is not None, "a step can always do without the host"
+            return self._choose(None)
+        chosen: dict[int, Option] = {}
+        for group, (steps, found) in enumerate(self._groups):
+            taken = [x for index, x in enumerate(found) for _ in range(counts.get((group, index), 0))]
+            # What early steps keep is held the longest, and their copies have the most time.
+            chosen.update(zip(steps, sorted(taken, key=lambda x: x.kept), strict=True))
+        return [chosen[index] for index in sorted(chosen)]
+
+    def _evaluate(self, chosen: list[Option]) -> tuple[int, Placed]:
+        recipe = tuple(option.changes for option in chosen)
+        if recipe not in self._seen:
+            segments = [option.segment for option in chosen]
+            self._seen[recipe] = _placed(self._program, segments, recipe, self._job, self._budgets)
+        return sum(option.kept for option in chosen), self._seen[recipe]
