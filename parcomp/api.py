@@ -1,7 +1,6 @@
 """`parcomp.compile`."""
 
 import dataclasses
-import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TypeVar
@@ -12,19 +11,17 @@ from torch import nn
 from parcomp import guards
 from parcomp.dispatch import Dispatcher
 from parcomp.errors import ParcompError, PlanError, TraceError
-from parcomp.example import Arguments, Example, trace_example
+from parcomp.example import Arguments
 from parcomp.loading import fill
-from parcomp.passes.partition import attention_heads, pins
 from parcomp.passes.schedule import itinerary
-from parcomp.plan import Plan, resolve
-from parcomp.plan.resolution import tp_degrees
+from parcomp.plan import Plan
 from parcomp.runtime.agreement import together
-from parcomp.runtime.mesh import World, build_mesh, join_world, ranks_in_node
+from parcomp.runtime.mesh import build_mesh, join_world
 from parcomp.runtime.shards import Shards
-from parcomp.runtime.storage import Storage
+from parcomp.settling import Settling
 from parcomp.trace.settings import ATTACHED
 from parcomp.trace.skeleton import Installed
-from parcomp.variant import build_variant, settle_storage
+from parcomp.variant import build_variant
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,11 +42,18 @@ def compile(
     model is as it was.
     """
     world = join_world()
+    with together(world), torch.inference_mode(False), torch.enable_grad():
+        check_arguments(model, plan, example, weights, seed)
+        settling = Settling(model, plan or Plan(), example, world)
+    settling.hear_from_first_rank()
     with together(world) as facts, torch.inference_mode(False), torch.enable_grad():
-        _check_arguments(model, plan, example, weights, seed)
-        plan, traced, storage = _settle(model, plan or Plan(), example, world)
-        assert isinstance(plan.shard, int) and isinstance(plan.tp, int)
-        variant = traced and build_variant(model, *traced, storage, plan, world.device)
+        target, traced = settling.finish()
+        plan, storage, code = target.plan, target.storage, ""
+        variant = traced and build_variant(model, traced.call, traced.trace, traced.returned, target)
+        if traced and variant:
+            planned = settling.planned_call(traced, plan)
+            shapes = planned.shapes if variant.domain.holds(planned.shapes) else traced.call.shapes
+            code = variant.executables.at(variant.domain.sizes(shapes)).source
         facts["plan"] = "\n".join(
             f"{k}={v!r}" for k, v in (dataclasses.asdict(plan) | {"seed": seed}).items()
         )
@@ -67,13 +71,13 @@ def compile(
         buffers = fill(model, shards, seed)
     guards.install(model, shards, replaced=dict(model.named_parameters()))
     _swap_tensors(model, {**shards.parameters, **buffers})
-    dispatcher = Dispatcher(model, plan, shards)
+    dispatcher = Dispatcher(model, target, shards)
     vars(model).update(
         forward=dispatcher,
         plan=plan,
         data_rank=mesh.data_rank,
-        data_size=world.size // plan.tp,
-        generated_code=variant.executable.source if variant else "",
+        data_size=world.size // mesh.tp,
+        generated_code=code,
         num_items=dispatcher.num_items,
         no_sync=dispatcher.no_sync,
     )
@@ -83,7 +87,7 @@ def compile(
     return model
 
 
-def _check_arguments(model: object, plan: object, example: object, weights: object, seed: object) -> None:
+def check_arguments(model: object, plan: object, example: object, weights: object, seed: object) -> None:
     if not isinstance(model, nn.Module):
         raise ParcompError(f"compile takes a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(plan, Plan | None):
@@ -123,23 +127,6 @@ def _check_arguments(model: object, plan: object, example: object, weights: obje
             )
         if p._backward_hooks or p._post_accumulate_grad_hooks:
             raise TraceError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
-
-
-def _settle(
-    model: nn.Module, plan: Plan, example: Arguments | None, world: World
-) -> tuple[Plan, Example | None, Storage]:
-    """Checks the plan against the machine, and then against what the trace shows of the model."""
-    on_gpu, node = world.device.type == "cuda", ranks_in_node()
-    bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
-    settle = functools.partial(resolve, world=world.size, on_gpu=on_gpu, node=node, supports_bf16=bf16)
-    pins.check_names(model, plan.split or {})
-    # A degree that the machine rules out is refused after the trace too, so that those named instead work.
-    fits = plan.tp in tp_degrees(world.size, on_gpu, node)
-    unsplit = dataclasses.replace(plan, tp=1, shard="auto", global_tokens=None)
-    traced = trace_example(model, example, settle(plan if fits else unsplit), world.device)
-    plan = settle(plan, heads=attention_heads(traced.trace) if traced else None)
-    storage = settle_storage(model, traced.trace if traced else None, plan, world)
-    return settle(plan, layers=len(storage.layers)), traced, storage
 
 
 def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -16,6 +16,7 @@ from parcomp.runtime import collectives
 from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.shards import Shards
+from parcomp.target import Target
 from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
 from parcomp.trace.skeleton import Installed
@@ -49,8 +50,8 @@ def _check_writable(source: Source, tensors: Sequence[torch.Tensor]) -> None:
 
 
 class Dispatcher(Installed):
-    def __init__(self, model: nn.Module, plan: Plan, shards: Shards) -> None:
-        self._model, self._plan, self._shards = model, plan, shards
+    def __init__(self, model: nn.Module, target: Target, shards: Shards) -> None:
+        self._model, self._target, self._plan, self._shards = model, target, target.plan, shards
         self.replaced = vars(model).get("forward")
         self.__signature__ = inspect.signature(model.forward)
         self.__name__ = "forward"
@@ -63,7 +64,9 @@ class Dispatcher(Installed):
         call = Call.of(self.__signature__, args, kwargs)
         self._check_autocast()
         variant = self._variant(call)
-        vars(model)["generated_code"] = variant.executable.source
+        sizes = variant.domain.sizes(call.shapes)
+        executable = variant.executables.at(sizes)
+        vars(model)["generated_code"] = executable.source
         tensors = call.tensors
         inputs = []
         for source in variant.sources:
@@ -75,11 +78,11 @@ class Dispatcher(Installed):
                     if source.constant is not None
                     else tensors[source.index].to(shards.device)
                 )
-        written = {i: variant.sources[i] for i in variant.executable.updated}
+        written = {i: variant.sources[i] for i in executable.updated}
         written = {i: source for i, source in written.items() if source.kind is Kind.INPUT}
         for source in written.values():
             _check_writable(source, tensors)
-        outputs = iter(run(variant.executable, shards, inputs, list(variant.sizes(tensors).values())))
+        outputs = iter(run(executable, shards, inputs, list(sizes.values())))
         for i, source in written.items():
             if inputs[i] is not tensors[source.index]:
                 tensors[source.index].copy_(inputs[i])
@@ -134,13 +137,14 @@ class Dispatcher(Installed):
                 "num_items counts the targets of the model's own cross-entropy, and this call computes none. "
                 "Include the labels in each micro-batch."
             )
-        return variant.count_labels(call.tensors, variant.sizes(call.tensors), self._shards.device)
+        return variant.count_labels(call.tensors, variant.domain.sizes(call.shapes), self._shards.device)
 
     def _variant(self, call: Call) -> Variant:
-        key, state, tensors = call.key(), self._state.read(), call.tensors
+        key, state, shapes = call.key(), self._state.read(), call.shapes
         check_limits(call, self._plan)
         for position, (known_key, known_state, variant) in enumerate(self._variants):
-            if known_key == key and variant.holds(tensors) and (known_state is state or known_state == state):
+            holds = known_key == key and variant.domain.holds(shapes)
+            if holds and (known_state is state or known_state == state):
                 del self._variants[position]
                 self._variants.insert(0, (key, state, variant))
                 return variant
@@ -152,9 +156,8 @@ class Dispatcher(Installed):
                 "Make it a tensor.",
                 stacklevel=2,
             )
-        model, plan, shards = self._model, self._plan, self._shards
-        traced = trace_call(model, call, plan, shards.device)
-        variant = build_variant(model, call, *traced, shards.storage, plan, shards.device)
+        traced = trace_call(self._model, call, self._plan, self._shards.device)
+        variant = build_variant(self._model, call, *traced, self._target)
         self.remember(call, variant)
         return variant
 

@@ -104,7 +104,9 @@ class Symbols:
         """By what has been assumed so far. `traced` are the shapes of the call that was traced."""
         varying = {(d.input, d.dim) for d in self.dimensions}
         sizes = ((i, dim, n) for i, shape in enumerate(traced) for dim, n in enumerate(shape))
-        return Domain(self.dimensions, self.free(), tuple(x for x in sizes if x[:2] not in varying), self.guard())
+        return Domain(
+            self.dimensions, self.free(), tuple(x for x in sizes if x[:2] not in varying), self.guard()
+        )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,9 @@ class IntegerProgram:
             return {} if all(least <= 0 <= most for _, least, most in self._rows) else None
         if self._rows:
             terms, least, most = zip(*self._rows, strict=True)
-            cells = [(i, columns[x], n) for i, row in enumerate(terms) for x, n in row.items() if x in columns]
+            cells = [
+                (i, columns[x], n) for i, row in enumerate(terms) for x, n in row.items() if x in columns
+            ]
             rows, places, weights = np.array(cells).reshape(-1, 3).T
             matrix = coo_array((weights, (rows.astype("i"), places.astype("i"))), (len(terms), len(columns)))
             constraints = LinearConstraint(matrix, least, most)

@@ -15,6 +15,7 @@ from parcomp.passes.schedule import unchecked_schedule
 from parcomp.placement.integer import IntegerProgram
 from parcomp.placement.options import Kind, Offloading, Option, options, placed
 from parcomp.plan import Plan
+from parcomp.plan.budgets import spelled_size
 
 # The planner aims at this share of the budget, and leaves the rest to the allocator's fragmentation.
 AIM = 0.97
@@ -36,6 +37,21 @@ class Placed:
     @property
     def fits(self) -> bool:
         return max(self.excess) <= 0
+
+    def shortfall(self) -> str:
+        """Sentences on what is over its budget, and by how much."""
+        memory, (device, host) = self.memory, self.budgets
+        sides = (
+            (f"at {memory.peak_at}", memory.at_peak, "memory", device),
+            ("on the host", memory.host, "host_memory", host),
+        )
+        return " ".join(
+            f"A rank needs {spelled_size(sum(used.values()))} {where} "
+            f"({', '.join(f'{name} {spelled_size(n)}' for name, n in used.items() if n)}), which is "
+            f"{spelled_size(sum(used.values()) - budget)} over its {field} of {spelled_size(budget)}."
+            for where, used, field, budget in sides
+            if sum(used.values()) > budget
+        )
 
 
 def must_offload(plan: Plan) -> bool:
@@ -74,7 +90,9 @@ def _kinds(program: Program, plan: Plan, offloading: Offloading) -> list[Kind]:
     readers = Counter(value for step in program.steps for value in step.inputs)
     readers.update((*program.inputs, *program.outputs))
     kinds = []
-    for index, (step, policy) in enumerate(zip(program.steps, policies(program, plan.recompute), strict=True)):
+    for index, (step, policy) in enumerate(
+        zip(program.steps, policies(program, plan.recompute), strict=True)
+    ):
         # The last steps' values would have to come back before they had left.
         has_time = index + plan.offload_horizon < len(program.steps) and step.layer is not None
         own = tuple(position for position, value in enumerate(step.inputs) if readers[value] == 1)
@@ -157,7 +175,9 @@ class _Mixer:
         program.require({name: n / widest for name, n in pinned.items()}, most=self._host_room / widest)
         # Only what the options of a group differ by, or the solver's relative gap would swallow it.
         fastest = [min(x.seconds for x in found) for _, found in self._groups]
-        costs: dict[object, float] = {name: (x.seconds - fastest[name[0]]) / slowest for name, x in offers.items()}
+        costs: dict[object, float] = {
+            name: (x.seconds - fastest[name[0]]) / slowest for name, x in offers.items()
+        }
         if room is None:
             costs = {name: kept[name] + 1e-3 * costs[name] for name in offers}
         # One more variant has to earn its place in the generated code.

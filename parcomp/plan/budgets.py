@@ -17,6 +17,12 @@ def size_in_bytes(size: int | str) -> int:
     return _parsed(size)
 
 
+def spelled_size(size: float) -> str:
+    """Such as "38.0 GiB"."""
+    power = next((n for n in (4, 3, 2, 1) if abs(size) >= 1024**n), 0)
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size:.0f} B"
+
+
 def is_size_text(value: object) -> bool:
     return isinstance(value, str) and _parsed(value) > 0
 

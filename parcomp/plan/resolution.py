@@ -41,7 +41,6 @@ def resolve(
     """
     _refuse_unbuilt(plan)
 
-
     def more(ranks: int) -> str:
         if is_real or not node:
             return f"start a multiple of {ranks} ranks with torchrun"
@@ -68,7 +67,9 @@ def resolve(
         wider = (n for n in tp_degrees(world, on_gpu, node) if tp < n <= (heads or world))
         if (enough := next((n for n in wider if _splits(plan, world // n)), None)) is None:
             raise
-        raise PlanError(f"{error} With tp={enough} there are {world // enough} data ranks, which works.") from None
+        raise PlanError(
+            f"{error} With tp={enough} there are {world // enough} data ranks, which works."
+        ) from None
 
 
 def settled(value: int | str | None) -> int:

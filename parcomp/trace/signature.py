@@ -51,6 +51,10 @@ class Call:
         return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
     @property
+    def shapes(self) -> list[torch.Size]:
+        return [tensor.shape for tensor in self.tensors]
+
+    @property
     def tensor_names(self) -> list[str]:
         return [name for name, x in zip(self.names, self.leaves, strict=True) if isinstance(x, torch.Tensor)]
 

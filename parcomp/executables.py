@@ -1,0 +1,135 @@
+"""The programs of one call signature. They differ in what they keep, which depends on a call's sizes."""
+
+import collections
+import functools
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+
+from parcomp import pipeline
+from parcomp.codegen.driver import differentiable
+from parcomp.codegen.module import emit, load
+from parcomp.cost.job import Job
+from parcomp.errors import PlanError
+from parcomp.ir import digests
+from parcomp.ir.operators import is_random
+from parcomp.ir.program import Kind, Program, Trace
+from parcomp.ir.schedule import Schedule
+from parcomp.passes.place import Recipe
+from parcomp.passes.silence import silence
+from parcomp.placement.mix import must_offload, place
+from parcomp.runtime.call import Executable
+from parcomp.runtime.sameness import Shared
+from parcomp.target import Target
+
+# A size is planned for as the next number with so many leading bits, so that lengths which vary share plans.
+_SIZE_BITS = 4
+_MOST_KEPT = 64
+
+
+class Executables:
+    def __init__(self, trace: Trace, target: Target, title: str) -> None:
+        self._target, self._title = target, title
+        plan = target.plan
+        self.program = self._lead = pipeline.derive(trace, target.storage, plan)
+        self._budgets = target.machine.budgets(plan)
+        is_limited = min(self._budgets) < math.inf or must_offload(plan)
+        self._has_choices = is_limited and any(self.program.reached)
+        if self._has_choices and target.storage.tp_rank:
+            self._lead = pipeline.derive(trace, target.lead, plan)
+        self._digest = digests.of_trace(trace) if plan.tp != 1 else 0
+        limits = {"batch": plan.batch, "seq": plan.seq_len}
+        self._limits = {symbol: limits.get(d.name) for symbol, d in trace.symbols.free().items()}
+        self._roomy: list[tuple[int, ...]] = []  # sizes at which nothing had to change
+        self._recipe = functools.lru_cache(16 * _MOST_KEPT)(self._plan_for)
+        self._executable = functools.lru_cache(_MOST_KEPT)(self._build)
+
+    def at(self, sizes: Mapping[sympy.Symbol, int]) -> Executable:
+        """The choice follows from the sizes alone, so tensor-parallel ranks make the same one."""
+        if not self._has_choices:
+            return self._executable(())
+        exact = tuple(sizes[symbol] for symbol in self._limits)
+        rounded = tuple(map(_round_up, exact, self._limits.values()))
+        if any(all(map(operator.le, rounded, known)) for known in self._roomy):
+            return self._executable(())
+        found = self._recipe(rounded)
+        found = self._recipe(exact) if isinstance(found, str) else found
+        if isinstance(found, str):
+            raise PlanError(found)
+        return self._executable(found)
+
+    def _job(self, sizes: tuple[int, ...]) -> Job:
+        machine = self._target.machine
+        return Job(
+            self._target.plan, machine.cluster, machine.world, dict(zip(self._limits, sizes, strict=True))
+        )
+
+    def _plan_for(self, sizes: tuple[int, ...]) -> Recipe | str:
+        """Or else why there is none."""
+        placed = place(self._lead, self._job(sizes), self._budgets)
+        if not placed.fits:
+            names = self.program.symbols.names()
+            call = ", ".join(f"{name}={n}" for name, n in zip(names, sizes, strict=True))
+            return (
+                f"a call with {call or 'these inputs'} does not fit. {placed.shortfall()} Make the call "
+                "smaller, or declare batch and seq_len, so that compile plans for them."
+            )
+        self._roomy += [sizes] * (not placed.recipe)
+        return placed.recipe
+
+    def _build(self, recipe: Recipe) -> Executable:
+        schedule = pipeline.finish(self.program, self._target.plan, recipe)
+        return _load(schedule, self._title, self._target.world.device.type, self._shared(schedule.program))
+
+    def _shared(self, program: Program) -> Shared | None:
+        if program.storage.tp == 1:
+            return None
+        given = {
+            i: x.source for i, x in enumerate(program.inputs) if x.source and x.source.kind is Kind.INPUT
+        }
+        counts = collections.Counter(source.name for source in given.values())
+        return Shared(
+            trace=self._digest,
+            exchanges=digests.of_exchanges(program),
+            arguments={i: x.name + f" (tensor {x.index})" * (counts[x.name] > 1) for i, x in given.items()},
+            draws=any(is_random(node) for segment in program.segments for node in segment.forward),
+        )
+
+
+def _round_up(size: int, limit: int | None) -> int:
+    step = 1 << max(0, size.bit_length() - _SIZE_BITS)
+    rounded = -(-size // step) * step
+    return rounded if limit is None else max(size, min(rounded, limit))
+
+
+def _load(schedule: Schedule, title: str, device: str, shared: Shared | None) -> Executable:
+    program = schedule.program
+    source = emit(schedule, title, device)
+    module = load(source)
+
+    @functools.cache
+    def backward(given: frozenset[int]) -> Any:
+        partial = silence(program, given)
+        if not any(step.segment.zeroed for step in partial.steps):
+            return module["backward"]
+        return load(emit(replace(schedule, program=partial), title, device))["backward"]
+
+    return Executable(
+        source,
+        module["forward"],
+        backward if "backward" in module else None,
+        reached_parameters=tuple(
+            frozenset(x for x in ends if isinstance(x, str)) for ends in program.reached
+        ),
+        reached_inputs=tuple(
+            frozenset(i for i, x in enumerate(program.inputs) if x in ends) for ends in program.reached
+        ),
+        differentiable=differentiable(program),
+        updated=tuple(program.inputs.index(target) for target, _ in program.updates),
+        shared=shared,
+        offloads=schedule.offloads,
+    )

@@ -1,0 +1,147 @@
+"""Ranks the plans that a plan's `auto` fields allow."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from parcomp.cost.memory import resident
+from parcomp.errors import PlanError
+from parcomp.plan import Plan
+from parcomp.plan.resolution import divisors, settled
+from parcomp.planner.study import Outcome, Study
+from parcomp.runtime.nodes import tiling
+
+# Is told how many candidates have been priced, and how many there are.
+Progress = Callable[[int, int], None]
+
+# Memory is spent on more buffers or gathered layers only for this much speed.
+_WORTH = 1.01
+_DEEPEST_PREFETCH = 3
+_LARGEST_BATCH = 64
+
+
+def search(
+    study: Study, asked: Plan, progress: Progress | None = None, batches: bool = False
+) -> list[Outcome]:
+    """One outcome for each tp, batch and shard. Those that fit come first, the fastest leading, and then the
+    nearest misses. With `batches`, a batch that nothing fixes is searched too, and not the example's.
+    """
+    candidates = list(_candidates(study, asked, batches))
+    outcomes: list[Outcome] = []
+    for index, shards in enumerate(candidates):
+        if progress is not None:
+            progress(index, len(candidates))
+        fitting = [plan for plan in shards if _state_fits(study, asked, plan)] or shards[-1:]
+        for plan in reversed(fitting):
+            outcomes.append(_first_guess(study, asked, plan))
+            if not outcomes[-1].fits:  # nor would fewer shards
+                break
+    outcomes.sort(key=_rank)
+    best = 0.0
+    for index, outcome in enumerate(outcomes):
+        # Tuning hides communication, so it cannot beat what would be left without any.
+        if outcome.fits and _without_waiting(outcome) > best:
+            outcomes[index] = _tuned(study, asked, outcome)
+            best = max(best, outcomes[index].tokens_per_s_per_gpu)
+    if progress is not None:
+        progress(len(candidates), len(candidates))
+    return sorted(outcomes, key=_rank)
+
+
+def best(study: Study, asked: Plan) -> Outcome:
+    return search(study, asked)[0]
+
+
+def _rank(outcome: Outcome) -> tuple[bool, float, int]:
+    figure = -outcome.tokens_per_s_per_gpu if outcome.fits else max(outcome.placed.excess)
+    return not outcome.fits, figure, outcome.placed.memory.peak
+
+
+def _without_waiting(outcome: Outcome) -> float:
+    timeline = outcome.timeline
+    return (
+        outcome.tokens_per_s_per_gpu * timeline.step_s / max(timeline.step_s - timeline.exposed_comm_s, 1e-9)
+    )
+
+
+def _candidates(study: Study, asked: Plan, batches: bool) -> Iterator[list[Plan]]:
+    """For each tp and batch, the resolved plans of rising shard degree."""
+    machine, refusals, is_empty = study.machine, [], True
+    for tp in machine.tp_degrees if asked.tp == "auto" else (asked.tp,):
+        try:
+            widest = machine.resolve(replace(asked, tp=tp), heads=study.heads)
+            shards = divisors(machine.world // tp) if asked.shard == "auto" else (asked.shard,)
+            shards = tuple(n for n in shards if asked.collectives != "hierarchical" or _tiles(study, n, tp))
+            study.storage(widest)
+        except PlanError as error:
+            refusals.append(error)
+            continue
+        for sizes in _sizes(asked, widest, batches):
+            is_empty = False
+            yield [replace(widest, shard=shard, **sizes) for shard in shards or (widest.shard,)]
+    if is_empty:
+        raise refusals[0]
+
+
+def _sizes(asked: Plan, resolved: Plan, batches: bool) -> Iterator[dict[str, Any]]:
+    if asked.batch is None and asked.global_tokens is not None and asked.accumulate == 1:
+        rows = settled(resolved.batch)
+        yield from ({"batch": batch, "accumulate": rows // batch} for batch in reversed(divisors(rows)))
+    elif resolved.batch is None and batches:
+        yield from ({"batch": batch} for batch in divisors(_LARGEST_BATCH))
+    else:
+        yield {}
+
+
+def _tiles(study: Study, shard: int, tp: int, on_two_levels: bool = False) -> bool:
+    try:
+        return tiling(study.machine.world, shard, tp, study.machine.node).has_two_levels or not on_two_levels
+    except PlanError:
+        return False
+
+
+def _state_fits(study: Study, asked: Plan, plan: Plan) -> bool:
+    leanest = replace(plan, gradient_buffers=1) if asked.gradient_buffers == "auto" else plan
+    needs = resident(study.storage(plan), leanest)
+    return all(x.total() <= budget for x, budget in zip(needs, study.machine.budgets(plan), strict=True))
+
+
+def _first_guess(study: Study, asked: Plan, plan: Plan) -> Outcome:
+    outcome = study.price(plan)
+    if not outcome.fits and asked.gradient_buffers == "auto" and plan.shard != 1:
+        outcome = study.price(replace(plan, gradient_buffers=1))
+    has_levels = _tiles(study, settled(plan.shard), settled(plan.tp), on_two_levels=True)
+    if outcome.fits and asked.collectives == "auto" and has_levels:
+        outcome = _faster(study, outcome, 1.0, collectives="hierarchical")
+    return outcome
+
+
+def _tuned(study: Study, asked: Plan, outcome: Outcome) -> Outcome:
+    """Trades memory for less waiting, one field at a time."""
+
+    def waits() -> bool:
+        return _without_waiting(outcome) > _WORTH * outcome.tokens_per_s_per_gpu
+
+    layers = len(outcome.placed.schedule.program.storage.layers)
+    if asked.keep_gathered == "auto" and waits():
+        start = outcome
+        for count in sorted({-(-layers * eighths // 8) for eighths in (1, 2, 4, 6, 8)}):
+            tried = study.price(replace(start.plan, keep_gathered=count))
+            if not tried.fits or tried.tokens_per_s_per_gpu < outcome.tokens_per_s_per_gpu / _WORTH:
+                break
+            outcome = _faster(study, outcome, _WORTH, keep_gathered=count)
+    for depth in range(2, _DEEPEST_PREFETCH + 1) if asked.prefetch == "auto" else ():
+        if waits() and outcome.plan.prefetch == depth - 1:
+            outcome = _faster(study, outcome, _WORTH, prefetch=depth)
+    if asked.gradient_buffers == "auto" and outcome.plan.gradient_buffers == 2 and waits():
+        outcome = _faster(study, outcome, _WORTH, gradient_buffers=3)
+    return outcome
+
+
+def _faster(study: Study, outcome: Outcome, by: float, **changes: Any) -> Outcome:
+    with contextlib.suppress(PlanError):
+        other = study.price(replace(outcome.plan, **changes))
+        if other.fits and other.tokens_per_s_per_gpu > by * outcome.tokens_per_s_per_gpu:
+            return other
+    return outcome

@@ -1,0 +1,158 @@
+"""One traced call of a model, priced under any number of plans. Nothing here needs a GPU or a weight."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from parcomp import pipeline
+from parcomp.cost.estimate import Estimate, Timeline
+from parcomp.cost.job import Job
+from parcomp.cost.simulate import simulate
+from parcomp.example import Example, fitted, resized
+from parcomp.ir.program import Program
+from parcomp.ir.schedule import Schedule
+from parcomp.ir.sizes import Domain
+from parcomp.passes.partition import attention_heads, mark_edges
+from parcomp.placement.mix import Placed, place
+from parcomp.plan import Plan
+from parcomp.plan.machine import Machine
+from parcomp.plan.resolution import settled
+from parcomp.runtime.nodes import tiling
+from parcomp.runtime.storage import Storage
+from parcomp.trace.signature import Call
+from parcomp.tracing import compiling, trace_call
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A resolved plan, and what the cost model says of it."""
+
+    job: Job
+    placed: Placed
+    call: Call  # at the sizes that were priced; only its shapes mean anything
+
+    @property
+    def plan(self) -> Plan:
+        return self.job.plan
+
+    @property
+    def fits(self) -> bool:
+        return self.placed.fits
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return simulate(self.placed.schedule, self.job)
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.placed.schedule, self.job, self.timeline, self.placed.memory)
+
+    @property
+    def tokens(self) -> int:
+        """In one call. Where the main input is neither ids nor a sequence of vectors, each row is one."""
+        if self.call.main is None:
+            return 1
+        main = self.call.tensors[self.call.main]
+        return math.prod(main.shape[: 2 if main.ndim == 3 or not main.is_floating_point() else 1])
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        return self.tokens * self.plan.accumulate / settled(self.plan.tp) / self.timeline.step_s
+
+
+class _Derived(NamedTuple):
+    example: Example
+    program: Program  # of the first tensor-parallel rank
+    domain: Domain
+
+
+class Study:
+    """Plans may differ in anything but what a trace depends on: precision, kernels, keep_logits and split."""
+
+    def __init__(self, model: nn.Module, example: Example, machine: Machine) -> None:
+        self.model, self.example, self.machine = model, example, machine
+        self.heads = attention_heads(example.trace)
+        self._derived: dict[int, list[_Derived]] = {}
+        self._storages: dict[tuple[int, int], Storage] = {}
+        self._outcomes: dict[tuple[str, Machine], Outcome] = {}
+
+    def on(self, machine: Machine) -> "Study":
+        """The same study on other ranks. They share all that has been worked out."""
+        other = copy.copy(self)
+        other.machine = machine
+        return other
+
+    def price(self, plan: Plan) -> Outcome:
+        """`auto` takes its value without sizes here, but for `recompute` and `offload`. See `search`."""
+        machine = self.machine
+        plan = machine.resolve(plan, heads=self.heads)
+        if (key := (repr(plan), machine)) not in self._outcomes:
+            if plan.collectives == "hierarchical":
+                tiling(machine.world, settled(plan.shard), settled(plan.tp), machine.node)
+            call = resized(self.example, plan.batch, plan.seq_len)
+            found = self._derive(plan, call)
+            program = replace(found.program, storage=self._storage(plan))
+            machine.resolve(plan, layers=len(program.storage.layers))
+            job = Job(plan, machine.cluster, machine.world, found.domain.sizes(call.shapes))
+            self._outcomes[key] = Outcome(job, place(program, job, machine.budgets(plan)), call)
+        return self._outcomes[key]
+
+    def storage(self, plan: Plan) -> Storage:
+        """The first rank's, under a resolved plan."""
+        if not self._derived.get(settled(plan.tp)):
+            self._derive(plan, resized(self.example, plan.batch, plan.seq_len))
+        return self._storage(plan)
+
+    def schedule(self, outcome: Outcome, watch: pipeline.Watch | None = None) -> Schedule:
+        """An outcome taken through all the passes and checked, as `compile` takes it."""
+        found, storage = self._derive(outcome.plan, outcome.call), outcome.placed.schedule.program.storage
+        with compiling(_CPU):
+            program = pipeline.derive(found.example.trace, storage, outcome.plan, watch) if watch else None
+        program = program or replace(found.program, storage=storage)
+        return pipeline.finish(program, outcome.plan, outcome.placed.recipe, watch)
+
+    def _storage(self, plan: Plan) -> Storage:
+        key = tp, shard = settled(plan.tp), settled(plan.shard)
+        if key not in self._storages:
+            first = self._derived[tp][0]
+            self._storages[key] = pipeline.rearrange(
+                self.model, first.example.trace, first.program.storage, shard
+            )
+        return self._storages[key]
+
+    def _derive(self, plan: Plan, call: Call) -> _Derived:
+        known = self._derived.setdefault(settled(plan.tp), [])
+        for found in known:
+            if found.domain.holds(call.shapes):
+                return found
+        with torch.enable_grad(), compiling(_CPU):
+            for is_last_resort in (False, True):
+                example = self._traced(plan, call, anew=is_last_resort)
+                storage = (
+                    known[0].program.storage if known else pipeline.store(self.model, example.trace, plan, 0)
+                )
+                program = pipeline.derive(example.trace, storage, plan)
+                found = _Derived(example, program, example.trace.symbols.domain(example.call.shapes))
+                # The passes can assume more than the trace did, such as that a small call stays small.
+                if found.domain.holds(call.shapes):
+                    break
+        if not known:
+            self._storages[settled(plan.tp), settled(plan.shard)] = storage
+        known.append(found)
+        return found
+
+    def _traced(self, plan: Plan, call: Call, anew: bool) -> Example:
+        example = self.example
+        if anew or (example.is_split and plan.tp == 1):
+            return Example(call, *trace_call(self.model, call, plan, _CPU), is_split=plan.tp != 1)
+        if plan.tp != 1 and not example.is_split:
+            trace = mark_edges(replace(example.trace, graph=copy.deepcopy(example.trace.graph)))
+            example = example._replace(trace=trace, is_split=True)
+        return fitted(self.model, example, call, plan, _CPU)

@@ -1,0 +1,96 @@
+"""From the plan that `compile` was given to the one that runs. Rank 0 chooses, and the others follow."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from parcomp import pipeline
+from parcomp.example import Arguments, Example, declares_sizes, fitted, resized, trace_example
+from parcomp.passes.partition import attention_heads, pins
+from parcomp.plan import Plan
+from parcomp.plan.resolution import settled
+from parcomp.planner.advice import refusal
+from parcomp.planner.search import best
+from parcomp.planner.study import Study
+from parcomp.runtime.collectives import broadcast_from_first
+from parcomp.runtime.mesh import World
+from parcomp.runtime.nodes import tiling
+from parcomp.target import Target, machine_at_hand
+from parcomp.trace.signature import Call
+from parcomp.tracing import compiling
+
+_NUMBERS = ("shard", "tp", "keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate")
+_COLLECTIVES = ("flat", "hierarchical")
+
+
+class Settling:
+    """Only `hear_from_first_rank` communicates, so that a rank which fails in the rest can tell the others."""
+
+    def __init__(self, model: nn.Module, asked: Plan, example: Arguments | None, world: World) -> None:
+        self._model, self._asked, self._example, self._world = model, asked, example, world
+        self._machine = machine_at_hand(asked, world)
+        pins.check_names(model, asked.split or {})
+        self._traced = trace_example(model, example, asked, self._machine, world.device)
+        self._has_sizes = self._traced is not None and (example is not None or declares_sizes(asked))
+        self._chosen = [0] * (len(_NUMBERS) + 1)
+        if self._traced and self._has_sizes and world.rank == 0 and self._needs_planning():
+            study = Study(model, self._traced, self._machine)
+            outcome = best(study, asked)
+            if not outcome.fits:
+                raise refusal(study, asked, outcome)
+            numbers = (getattr(outcome.plan, field) or 0 for field in _NUMBERS)
+            self._chosen = [*numbers, _COLLECTIVES.index(outcome.plan.collectives)]
+
+    def _needs_planning(self) -> bool:
+        """CPU ranks with no budget and no cluster have only their degrees to choose."""
+        asked, machine = self._asked, self._machine
+        has_degrees = machine.world > 1 and "auto" in (asked.shard, asked.tp)
+        return has_degrees or asked.tp == "auto" or min(machine.budgets(asked)) < math.inf
+
+    def hear_from_first_rank(self) -> None:
+        chosen = torch.tensor(self._chosen, device=self._world.device)
+        broadcast_from_first(chosen, self._world.group)
+        self._chosen = chosen.tolist()
+
+    def finish(self) -> tuple[Target, Example | None]:
+        """Checks the plan against the machine, and against what the trace shows of the model."""
+        model, machine, world, traced = self._model, self._machine, self._world, self._traced
+        plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
+        if plan.collectives == "hierarchical":
+            tiling(world.size, settled(plan.shard), settled(plan.tp), machine.node)
+        if self._asked.tp == "auto":
+            # Trying each degree has left its assumptions in rank 0's trace.
+            traced = trace_example(
+                model, self._example, replace(self._asked, tp=plan.tp), machine, world.device
+            )
+        if traced:
+            traced = fitted(model, traced, self.planned_call(traced, plan), plan, world.device)
+        trace = traced.trace if traced else None
+        with compiling(world.device):
+            lead = storage = pipeline.store(model, trace, plan, world.rank)
+        if storage.tp_rank:
+            lead = pipeline.rearrange(model, trace, storage, settled(plan.shard))
+        return Target(
+            machine.resolve(plan, layers=len(storage.layers)), machine, world, storage, lead
+        ), traced
+
+    def planned_call(self, traced: Example, plan: Plan) -> Call:
+        return resized(traced, plan.batch, plan.seq_len) if self._has_sizes else traced.call
+
+    def _with_choices(self) -> Plan:
+        """A field that this rank was given stays, so that ranks with different plans are still found out."""
+        asked, (*numbers, collectives) = self._asked, self._chosen
+        chosen: dict[str, Any] = dict(
+            zip(_NUMBERS, numbers, strict=True), collectives=_COLLECTIVES[collectives]
+        )
+        if not chosen["shard"]:
+            return asked
+        follows = (
+            ("batch", "accumulate") if asked.global_tokens and asked.batch is None and chosen["batch"] else ()
+        )
+        return replace(
+            asked, **{x: n for x, n in chosen.items() if x in follows or getattr(asked, x) == "auto"}
+        )
