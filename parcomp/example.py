@@ -93,4 +93,11 @@ def fitted(model: nn.Module, example: Example, call: Call, plan: Plan, device: t
     """The example if its trace holds for this call, and else a trace of the call."""
     if example.trace.symbols.domain(example.call.shapes).holds(call.shapes):
         return example
-    return Example(call, *trace_call(model, call, plan, device), is_split=plan.tp != 1)
+    try:
+        return Example(call, *trace_call(model, call, plan, device), is_split=plan.tp != 1)
+    except TraceError as error:
+        raise PlanError(
+            f"batch={plan.batch} and seq_len={plan.seq_len} make the example's shapes "
+            f"{', '.join(str(list(x)) for x in call.shapes)}, which the model does not take. Declare the "
+            f"sizes of a real call, or none. ({error})"
+        ) from error

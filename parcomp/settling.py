@@ -27,7 +27,7 @@ _COLLECTIVES = ("flat", "hierarchical")
 
 
 class Settling:
-    """Only `hear_from_first_rank` communicates, so that a rank which fails in the rest can tell the others."""
+    """Only `hear_from_first_rank` communicates, so a rank that fails in the rest can tell the others."""
 
     def __init__(self, model: nn.Module, asked: Plan, example: Arguments | None, world: World) -> None:
         self._model, self._asked, self._example, self._world = model, asked, example, world

@@ -1,6 +1,6 @@
 """Check a plan against one world and model, or refuse it with the values that would hold.
 
-A field that is still `auto` here, since the planner had no sizes to choose by, gets a value that always works.
+A field that is still `auto` here, since the planner had no sizes to choose by, gets a safe value.
 """
 
 import math
