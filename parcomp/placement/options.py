@@ -126,6 +126,7 @@ class _Search:
             if lean.kept < found.kept < fast.kept and gain > self._forward_s * 1e-3:
                 points.append(found)
                 pending += [(fast, found), (found, lean)]
+        points.append(self._solve(scale * 1e3, counts_small=True))
         candidates = dict.fromkeys([Changes()] * (not must) + [point.changes for point in points])
         first, *others = map(self._option, candidates)
         others.sort(key=lambda option: (option.seconds, option.kept))
@@ -175,9 +176,12 @@ class _Search:
             program.require(copied, most=max(self._hidden, inputs) / self._largest + 1e-6)
         return program
 
-    def _solve(self, price: float) -> _Point:
+    def _solve(self, price: float, counts_small: bool = False) -> _Point:
+        """Small values are kept unless every byte counts: a norm's statistics let its backward fuse."""
+        sizes = {x: n for x, n in self._bytes.items() if counts_small or n >= self._largest * _SMALL}
         costs: dict[object, float] = {(x, RECOMPUTE): seconds for x, seconds in self._seconds.items()}
-        costs |= {(x, KEEP): price * size for x, size in self._bytes.items()}
+        costs |= {(x, KEEP): price * size for x, size in sizes.items()}
+        costs |= {(x, RECOMPUTE): self._seconds.get(x, 0) + 1e-5 * self._forward_s for x in self._bytes}
         costs |= {(x, OFFLOAD): self._traffic_s(size) for x, size in self._bytes.items()}
         costs["exposed"] = self._stall_s(self._hidden + self._largest)
         chosen = self._program.minimise({name: 1e3 * cost / self._forward_s for name, cost in costs.items()})

@@ -18,6 +18,7 @@ Progress = Callable[[int, int], None]
 # Memory is spent on more buffers or gathered layers only for this much speed.
 _WORTH = 1.01
 _DEEPEST_PREFETCH = 3
+_MOST_TUNED = 5
 _LARGEST_BATCH = 64
 
 
@@ -39,7 +40,7 @@ def search(
                 break
     outcomes.sort(key=_rank)
     best = 0.0
-    for index, outcome in enumerate(outcomes):
+    for index, outcome in enumerate(outcomes[:_MOST_TUNED]):
         # Tuning hides communication, so it cannot beat what would be left without any.
         if outcome.fits and _without_waiting(outcome) > best:
             outcomes[index] = _tuned(study, asked, outcome)
