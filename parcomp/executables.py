@@ -2,18 +2,21 @@
 
 import collections
 import functools
+import hashlib
 import math
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import sympy
 
-from parcomp import pipeline
+from parcomp import pictures, pipeline
 from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, load
 from parcomp.cost.job import Job
+from parcomp.cost.price import price
 from parcomp.errors import PlanError
 from parcomp.ir import digests
 from parcomp.ir.operators import is_random
@@ -29,13 +32,16 @@ from parcomp.target import Target
 # A size is planned for as the next number with so many leading bits, so that lengths which vary share plans.
 _SIZE_BITS = 4
 _MOST_KEPT = 64
+_DUMP_VARIABLE = "PARCOMP_DUMP_DIR"
 
 
 class Executables:
     def __init__(self, trace: Trace, target: Target, title: str) -> None:
         self._target, self._title = target, title
         plan = target.plan
-        self.program = self._lead = pipeline.derive(trace, target.storage, plan)
+        self._folder = os.environ.get(_DUMP_VARIABLE) if target.world.rank == 0 else None
+        self._stages = pictures.Stages() if self._folder else None
+        self.program = self._lead = pipeline.derive(trace, target.storage, plan, self._stages)
         self._budgets = target.machine.budgets(plan)
         is_limited = min(self._budgets) < math.inf or must_offload(plan)
         self._has_choices = is_limited and any(self.program.reached)
@@ -44,15 +50,16 @@ class Executables:
         self._digest = digests.of_trace(trace) if plan.tp != 1 else 0
         limits = {"batch": plan.batch, "seq": plan.seq_len}
         self._limits = {symbol: limits.get(d.name) for symbol, d in trace.symbols.free().items()}
+        self._latest: tuple[int, ...] = ()
         self._roomy: list[tuple[int, ...]] = []  # sizes at which nothing had to change
         self._recipe = functools.lru_cache(16 * _MOST_KEPT)(self._plan_for)
         self._executable = functools.lru_cache(_MOST_KEPT)(self._build)
 
     def at(self, sizes: Mapping[sympy.Symbol, int]) -> Executable:
         """The choice follows from the sizes alone, so tensor-parallel ranks make the same one."""
+        self._latest = exact = tuple(sizes[symbol] for symbol in self._limits)
         if not self._has_choices:
             return self._executable(())
-        exact = tuple(sizes[symbol] for symbol in self._limits)
         rounded = tuple(map(_round_up, exact, self._limits.values()))
         if any(all(map(operator.le, rounded, known)) for known in self._roomy):
             return self._executable(())
@@ -82,8 +89,15 @@ class Executables:
         return placed.recipe
 
     def _build(self, recipe: Recipe) -> Executable:
-        schedule = pipeline.finish(self.program, self._target.plan, recipe)
-        return _load(schedule, self._title, self._target.world.device.type, self._shared(schedule.program))
+        stages = self._stages
+        schedule = pipeline.finish(self.program, self._target.plan, recipe, stages)
+        device = self._target.world.device.type
+        executable = _load(schedule, self._title, device, self._shared(schedule.program))
+        if self._folder and stages is not None:
+            name = f"call-{hashlib.sha256(executable.source.encode()).hexdigest()[:12]}"
+            estimate = price(schedule, self._job(self._latest))
+            pictures.dump(self._folder, name, stages, estimate, executable.source, self._title)
+        return executable
 
     def _shared(self, program: Program) -> Shared | None:
         if program.storage.tp == 1:

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -9,7 +10,7 @@ from parcomp.errors import ParcompError
 from parcomp.ir.program import Program
 
 
-class Action(enum.Enum):
+class Action(enum.StrEnum):
     GATHER = "gather"  # a unit's weights
     COMPUTE = "compute"  # a step, or a stretch of one between exchanges
     EXCHANGE = "exchange"  # one of a step's tensor-parallel collectives
@@ -31,13 +32,12 @@ _STREAMS = {
 }
 
 
-class Phase(enum.Enum):
+class Phase(enum.StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """A task's use of a buffer, which holds the weights or the gradient of one unit at a time."""
 
     pool: str  # "weights", "gradients", or "offloaded" for values of a step
@@ -49,7 +49,7 @@ class Access:
         return self.pool, self.turn, self.unit if self.turn is None else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     action: Action
     phase: Phase

@@ -126,10 +126,9 @@ def _tuned(study: Study, asked: Plan, outcome: Outcome) -> Outcome:
 
     layers = len(outcome.placed.schedule.program.storage.layers)
     if asked.keep_gathered == "auto" and waits():
-        start = outcome
-        for count in sorted({-(-layers * eighths // 8) for eighths in (1, 2, 4, 6, 8)}):
-            tried = study.price(replace(start.plan, keep_gathered=count))
-            if not tried.fits or tried.tokens_per_s_per_gpu < outcome.tokens_per_s_per_gpu / _WORTH:
+        for count in sorted({-(-layers // parts) for parts in (8, 4, 2, 1)}):
+            tried = study.price(replace(outcome.plan, keep_gathered=count))
+            if not tried.fits or tried.tokens_per_s_per_gpu < outcome.tokens_per_s_per_gpu:
                 break
             outcome = _faster(study, outcome, _WORTH, keep_gathered=count)
     for depth in range(2, _DEEPEST_PREFETCH + 1) if asked.prefetch == "auto" else ():

@@ -13,11 +13,12 @@ from parcomp import pipeline
 from parcomp.cost.estimate import Estimate, Timeline
 from parcomp.cost.job import Job
 from parcomp.cost.simulate import simulate
-from parcomp.example import Example, fitted, resized
+from parcomp.errors import PlanError
+from parcomp.example import Arguments, Example, fitted, resized, trace_example
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Domain
-from parcomp.passes.partition import attention_heads, mark_edges
+from parcomp.passes.partition import attention_heads, mark_edges, pins
 from parcomp.placement.mix import Placed, place
 from parcomp.plan import Plan
 from parcomp.plan.machine import Machine
@@ -83,6 +84,19 @@ class Study:
         self._storages: dict[tuple[int, int], Storage] = {}
         self._outcomes: dict[tuple[str, Machine], Outcome] = {}
 
+    @classmethod
+    def offline(cls, model: nn.Module, plan: Plan, example: Arguments | None = None) -> "Study":
+        """On the cluster that the plan describes. The model is left as it was."""
+        machine = Machine.described(plan)
+        pins.check_names(model, plan.split or {})
+        with torch.inference_mode(False), torch.enable_grad():
+            traced = trace_example(model, example, plan, machine, _CPU)
+        if traced is None:
+            raise PlanError(
+                "a plan is priced for a call, and parcomp knows none of this model. Pass example=."
+            )
+        return cls(model, traced, machine)
+
     def on(self, machine: Machine) -> "Study":
         """The same study on other ranks. They share all that has been worked out."""
         other = copy.copy(self)
@@ -97,7 +111,7 @@ class Study:
             if plan.collectives == "hierarchical":
                 tiling(machine.world, settled(plan.shard), settled(plan.tp), machine.node)
             call = resized(self.example, plan.batch, plan.seq_len)
-            found = self._derive(plan, call)
+            found = self._derive(plan)
             program = replace(found.program, storage=self._storage(plan))
             machine.resolve(plan, layers=len(program.storage.layers))
             job = Job(plan, machine.cluster, machine.world, found.domain.sizes(call.shapes))
@@ -107,12 +121,12 @@ class Study:
     def storage(self, plan: Plan) -> Storage:
         """The first rank's, under a resolved plan."""
         if not self._derived.get(settled(plan.tp)):
-            self._derive(plan, resized(self.example, plan.batch, plan.seq_len))
+            self._derive(plan)
         return self._storage(plan)
 
     def schedule(self, outcome: Outcome, watch: pipeline.Watch | None = None) -> Schedule:
         """An outcome taken through all the passes and checked, as `compile` takes it."""
-        found, storage = self._derive(outcome.plan, outcome.call), outcome.placed.schedule.program.storage
+        found, storage = self._derive(outcome.plan), outcome.placed.schedule.program.storage
         with compiling(_CPU):
             program = pipeline.derive(found.example.trace, storage, outcome.plan, watch) if watch else None
         program = program or replace(found.program, storage=storage)
@@ -127,7 +141,11 @@ class Study:
             )
         return self._storages[key]
 
-    def _derive(self, plan: Plan, call: Call) -> _Derived:
+    def _derive(self, plan: Plan) -> _Derived:
+        # Models spare a broadcast for a batch of 1, which changes no price and is not worth another trace.
+        given = self.example.call
+        least = min(2, given.tensors[given.main].shape[0]) if given.main is not None else 1
+        call = resized(self.example, plan.batch and max(plan.batch, least), plan.seq_len)
         known = self._derived.setdefault(settled(plan.tp), [])
         for found in known:
             if found.domain.holds(call.shapes):

@@ -12,8 +12,11 @@ def on_cpus(world=4, layers=None, **fields):
     return resolve(Plan(**fields), world=world, on_gpu=False, layers=layers)
 
 
-def test_auto_values_are_settled_except_recompute():
-    assert on_cpus() == Plan(shard=4, offload="none", precision="fp32", kernels="triton", collectives="flat")
+UNPLANNED = {"collectives": "flat", "keep_gathered": 0, "prefetch": 1, "gradient_buffers": 2}
+
+
+def test_auto_values_are_settled_except_recompute_and_offload():
+    assert on_cpus() == Plan(shard=4, precision="fp32", kernels="triton", **UNPLANNED)
 
 
 def test_given_values_are_kept():
@@ -25,7 +28,7 @@ def test_given_values_are_kept():
         "reduce": "bf16",
         "kernels": "torch",
     }
-    assert on_cpus(**given) == Plan(**given, offload="none", collectives="flat")
+    assert on_cpus(**given) == Plan(**given, **UNPLANNED)
 
 
 def test_auto_precision_is_bf16_on_gpus_that_have_it():
@@ -100,18 +103,9 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
     ("field", "value"),
     [
         *itertools.product(["cp", "ep", "pp"], [2, "auto"]),
-        ("tp", "auto"),
-        *itertools.product(["offload"], ["activations", "optimizer", "all"]),
         ("microbatches", 1),
-        ("memory", "38GiB"),
-        ("host_memory", 2**30),
-        ("optimizer_bytes", 4),
-        ("live_calls", 2),
         ("precision", "fp8"),
         ("kernels", "te"),
-        ("collectives", "hierarchical"),
-        ("cluster", "p4d"),
-        ("nodes", 1),
     ],
 )
 def test_what_is_not_built_is_refused_not_ignored(field, value):
