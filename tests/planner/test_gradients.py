@@ -94,7 +94,7 @@ def test_tensor_parallel_ranks_with_uneven_parts_place_alike():
 def test_rank_0_chooses_for_all():
     """Its example is large enough to need sharding, and the other rank's is not."""
     example = tokens(0, rows=8, length=96) if torch.distributed.get_rank() == 0 else tokens(0, 2, 4)
-    trial = Trial(tiny(layers=4), example=example, memory="4MiB")
+    trial = Trial(tiny(layers=4), example=example, memory="4.5MiB")
     assert from_every_rank(trial.model.plan) == [trial.model.plan] * 2 and trial.model.plan.shard == 2
     trial.check(one_batch(tokens))
 
