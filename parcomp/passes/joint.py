@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.hooks import RemovableHandle
 
 from parcomp.errors import TraceError
 from parcomp.ir.graph import added_since, evaluate, newest, packet, placeholders, refusal, schema, val
@@ -65,29 +66,34 @@ class _Marks:
         self._origins = origins(segment.graph)
         self._last = newest(self._tracer.graph)
         self._current: Node | None = None
-        self._hooked: set[int] = set()
+        self._hooks: dict[int, RemovableHandle] = {}
 
     def forward(self, node: Node, value: Any) -> None:
         """Call it as soon as `value` has been traced."""
         self._current = node
-        for added in self.flush():
+        for added in self._flush():
             if node.meta.get("own_seed"):
                 added.meta["own_seed"] = True
         if isinstance(value, torch.Tensor):
             self._lay_out(value, self._origins[node].get("layout"))
-            if value.requires_grad and id(value) not in self._hooked:
-                self._hooked.add(id(value))
-                value.register_hook(partial(self._backward, node))
+            if value.requires_grad and id(value) not in self._hooks:
+                self._hooks[id(value)] = value.register_hook(partial(self._backward, node))
 
     def _backward(self, node: Node, grad: torch.Tensor | None) -> None:
         """Autograd calls this with a value's whole gradient, just before it runs that value's derivative."""
         if node.op != "placeholder":
-            self.flush()
+            self._flush()
             self._current = node
         if grad is not None and (layout := self._origins[node].get("layout")):
             self._lay_out(grad, gradient_layout(node, layout))
 
-    def flush(self) -> list[Node]:
+    def close(self) -> None:
+        """A hook that stayed would keep the tracer alive, through autograd's graph."""
+        self._flush()
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def _flush(self) -> list[Node]:
         """Marks the nodes that have been traced since the last time."""
         added = added_since(self._tracer.graph, self._last)
         origin = self._origins[self._current] if self._current else {}
@@ -132,7 +138,7 @@ def _trace(segment: Segment, seeds: list[Node | None], symbols: Symbols, opaque:
             roots, cotangents = zip(*pairs, strict=True)
             found = torch.autograd.grad(roots, [values[x] for x in wanted], cotangents, allow_unused=True)
             grads = dict(zip(wanted, found, strict=True))
-            marks.flush()
+        marks.close()
         return [*outputs, *(grads.get(x) for x in primals)]
 
     def blank(node: Node, requires_grad: bool) -> torch.Tensor:
