@@ -9,6 +9,8 @@ from parcomp.plan import Cluster, Plan
 if TYPE_CHECKING:
     from parcomp.api import compile
     from parcomp.passes.partition.register import register_rule
+    from parcomp.report.build import explain
+    from parcomp.report.data import Report
     from parcomp.runtime.sharded import full
 
 __all__ = [
@@ -17,15 +19,19 @@ __all__ = [
     "ParcompError",
     "Plan",
     "PlanError",
+    "Report",
     "TraceError",
     "compile",
+    "explain",
     "full",
     "register_rule",
 ]
 
 # Loaded at first use: plans need no torch, and generated code needs no compiler.
 _LAZY = {
+    "Report": "parcomp.report.data",
     "compile": "parcomp.api",
+    "explain": "parcomp.report.build",
     "full": "parcomp.runtime.sharded",
     "register_rule": "parcomp.passes.partition.register",
 }

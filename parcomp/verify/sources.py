@@ -3,12 +3,13 @@
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from parcomp.errors import ParcompError
 
@@ -33,6 +34,9 @@ class Configured:
     def on_meta(self) -> nn.Module:
         with torch.device("meta"):
             return self.build()[0]
+
+    def weightless(self) -> tuple[nn.Module, None]:
+        return self.on_meta(), None
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,13 @@ class Factory:
             )
         return model, dict(example) if isinstance(example, Mapping) else example
 
+    def weightless(self) -> tuple[nn.Module, Example | None]:
+        """With parameters on meta, unless the factory needs their values. Its other tensors stay real."""
+        self._find()
+        with suppress(ParcompError), register_module_parameter_registration_hook(_drop_values):
+            return self.build()
+        return self.build()
+
     def _find(self) -> Any:
         if self.folder not in sys.path:
             sys.path.insert(0, self.folder)
@@ -81,6 +92,14 @@ class Factory:
 
 
 Source = Configured | Factory
+
+
+def _drop_values(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """In place, so that a parameter which is registered twice stays one."""
+    if type(parameter) is nn.Parameter and not parameter.is_meta:
+        blank = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        vars(blank).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, blank)
 
 
 def _describe(error: BaseException) -> str:
