@@ -10,6 +10,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as clipping_foreach_types
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -21,13 +23,17 @@ __all__ = [
     "OpOverload",
     "PythonPrinter",
     "PythonReferenceAnalysis",
+    "active_modes",
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
+    "load_tracer",
+    "make_fake_inputs",
     "make_wrapper_subclass",
     "optimizer_foreach_types",
     "pytree",
     "shape_config",
+    "size_functions",
     "sympy_interp",
     "will_engine_execute",
 ]
@@ -35,3 +41,20 @@ __all__ = [
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 will_engine_execute: Any = torch._C._will_engine_execute_node
+
+
+def active_modes() -> list[str]:
+    """The class names of the torch function and dispatch modes that are on."""
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return [type(mode).__name__ for mode in modes]
+
+
+def load_tracer() -> None:
+    """torch.export imports this at its first call, which takes seconds and patches some of torch."""
+    import torch.export._trace  # noqa: F401
+
+
+def make_fake_inputs(*args: Any) -> Any:
+    from torch._export.non_strict_utils import make_fake_inputs
+
+    return make_fake_inputs(*args)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from parcomp import pipeline
+from parcomp.cache.traces import cached
 from parcomp.ir.program import Trace
 from parcomp.plan import Plan
 from parcomp.runtime.shards import DTYPES
@@ -31,5 +32,5 @@ def compiling(device: torch.device) -> Iterator[None]:
 
 def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
     with compiling(device):
-        trace, returned = capture(model, call, DTYPES[plan.precision])
+        trace, returned = cached(capture, model, call, DTYPES[plan.precision])
         return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned

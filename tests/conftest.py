@@ -1,5 +1,6 @@
 """The pools of ranks that tests share, and the skipping of slow tests and of those that need a GPU."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import torch
 from tests.ranks import Ranks
 
 GPU_TESTS = Path(__file__).parent / "gpu"
+
+# Ranks and commands inherit this. tests/cache gives each of its tests a folder.
+os.environ["PARCOMP_CACHE_DIR"] = "off"
 
 
 def pytest_addoption(parser):

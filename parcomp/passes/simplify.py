@@ -99,7 +99,10 @@ def spell_linear(graph: Graph, node: Node) -> Node | None:
         return None
     if any(val(other).dtype != val(x).dtype for other in (weight, bias) if other is not None):
         return None
-    return call(graph, ops.linear.default, x, weight, bias, None, packet(node) is not aten.linear)
+    linear = graph.call_function(ops.linear.default, (x, weight, bias, None, packet(node) is not aten.linear))
+    # Working the type out again would be most of this pass's time.
+    linear.meta.update(val=val(node), needs_grad=node.meta["needs_grad"])
+    return linear
 
 
 def lift_reshapes(graph: Graph, node: Node) -> Node | None:

@@ -50,17 +50,18 @@ class _Mask:
     compact: Tensor | None = field(default=None, compare=False)
 
 
-def install(copy: nn.Module) -> None:
-    """Points the copy's attention at the capture."""
-    parts = [p for p in pretrained_parts(copy) if getattr(p, "_supports_attention_backend", False)]
-    parts = [part for part in parts if part.config._attn_implementation in _REPLACED]
-    if not parts:
-        return
+def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for name in _REPLACED:
         AttentionInterface.register(_PREFIX + name, _attend)
         AttentionMaskInterface.register(_PREFIX + name, _make_mask)
+
+
+def install(copy: nn.Module) -> None:
+    """Points the copy's attention at the capture, which has been registered."""
+    parts = [p for p in pretrained_parts(copy) if getattr(p, "_supports_attention_backend", False)]
+    parts = [part for part in parts if part.config._attn_implementation in _REPLACED]
     for config in (part.config for part in parts):
         if not config._attn_implementation.startswith(_PREFIX):
             config._attn_implementation_internal = _PREFIX + config._attn_implementation

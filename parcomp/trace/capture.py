@@ -1,6 +1,7 @@
 """Traces one call signature of a model to a functional graph."""
 
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,17 +14,30 @@ from parcomp.ir.functional import functionalise
 from parcomp.ir.graph import placeholders, prune, refusal, sizes_in, untraceable, val
 from parcomp.ir.program import Kind, Source, Trace
 from parcomp.ir.sizes import Symbols
-from parcomp.torch_private import FakeTensor, FakeTensorMode
+from parcomp.torch_private import FakeTensor, FakeTensorMode, load_tracer
 from parcomp.trace import attention, huggingface, origin
-from parcomp.trace.export import DATA_DEPENDENT, export
+from parcomp.trace.export import DATA_DEPENDENT, Around, export
 from parcomp.trace.signature import Call, Returned
 from parcomp.trace.skeleton import skeleton
 
 _ROOT = "model"
 
 
-def capture(model: nn.Module, call: Call, compute: torch.dtype) -> tuple[Trace, Returned]:
-    """The model's graph for calls like this one, in the present grad mode, with weights in `compute`."""
+def set_up(model: nn.Module) -> None:
+    """Makes the changes to torch and transformers that a process's first trace would."""
+    load_tracer()
+    if huggingface.pretrained_parts(model):
+        attention.register()
+
+
+def capture(
+    model: nn.Module, call: Call, compute: torch.dtype, around: Around = nullcontext
+) -> tuple[Trace, Returned]:
+    """The model's graph for calls like this one, in the present grad mode, with weights in `compute`.
+
+    The model's own code runs inside `around`.
+    """
+    set_up(model)
     for name, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             raise untraceable(
@@ -37,15 +51,15 @@ def capture(model: nn.Module, call: Call, compute: torch.dtype) -> tuple[Trace, 
                 stacklevel=2,
             )
     try:
-        return _capture(model, call, compute, fuse_attention=True)
+        return _capture(model, call, compute, around, fuse_attention=True)
     except attention.Unrecognised as reason:
-        traced = _capture(model, call, compute, fuse_attention=False)
+        traced = _capture(model, call, compute, around, fuse_attention=False)
         warnings.warn(f"parcomp runs this model's own, slower attention: {reason}", stacklevel=2)
         return traced
 
 
 def _capture(
-    model: nn.Module, call: Call, compute: torch.dtype, fuse_attention: bool
+    model: nn.Module, call: Call, compute: torch.dtype, around: Around, fuse_attention: bool
 ) -> tuple[Trace, Returned]:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -54,11 +68,12 @@ def _capture(
         with mode:
             return torch.empty(shape, dtype=dtype, device="cpu")
 
-    copy = skeleton(model, fake)
+    with around():
+        copy = skeleton(model, fake)
     huggingface.prepare(copy, call.with_tensors(call.tensors)[1])
     if fuse_attention:
         attention.install(copy)
-    exported, findings = export(copy, call, compute)
+    exported, findings = export(copy, call, compute, around)
 
     inputs = _Inputs(copy, call, exported)
     graph, outputs, written = functionalise(

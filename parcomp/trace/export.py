@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from parcomp.errors import TraceError
 from parcomp.ir.graph import untraceable
-from parcomp.ir.sizes import SYMBOLIC, Dimension
+from parcomp.ir.sizes import SYMBOLIC, Dimension, Symbols
+from parcomp.torch_private import make_fake_inputs
 from parcomp.trace import huggingface, origin
 from parcomp.trace.attention import Unrecognised
 from parcomp.trace.effects import Effects
 from parcomp.trace.functions import following_functions
 from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
 from parcomp.trace.watch import Refused, Watch
+
+Around = Callable[[], contextlib.AbstractContextManager[None]]
 
 DATA_DEPENDENT = (
     "it reads a tensor's values in Python, to branch on them or to find a size, and a graph cannot follow "
@@ -44,7 +48,9 @@ class _Flat(nn.Module):
         return list(self.run(self.model, tensors))
 
 
-def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedProgram, Findings]:
+def export(
+    copy: nn.Module, call: Call, compute: torch.dtype, around: Around
+) -> tuple[ExportedProgram, Findings]:
     findings = Findings()
 
     def run(model: nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -58,31 +64,43 @@ def export(copy: nn.Module, call: Call, compute: torch.dtype) -> tuple[ExportedP
             following_functions(compute),
             huggingface.forgetting_guesses(copy),
             huggingface.as_in_eager(copy),
+            around(),
         ):
             output = model.forward(*args, **kwargs)
         results = _results(output, findings)
         watch.check(results)
         return effects.settle(results)
 
-    grad = torch.is_grad_enabled()
-    examples = [
-        torch.empty(t.shape, dtype=t.dtype, device="cpu", requires_grad=grad and t.requires_grad)
-        for t in call.tensors
-    ]
     try:
         # torch prints the partial graph when it fails.
         with contextlib.redirect_stderr(io.StringIO()):
             exported = torch.export.export(
-                _Flat(copy, run),
-                (examples,),
-                dynamic_shapes=(_varying(call),) if examples else None,
-                strict=False,
+                _Flat(copy, run), (_examples(call),), dynamic_shapes=_dynamic_shapes(call), strict=False
             )
     except (Unrecognised, TraceError):
         raise
     except Exception as error:
         raise untraceable(*origin.of_error(error, copy), _cause(error)) from error
     return exported, findings
+
+
+def fresh_symbols(call: Call) -> Symbols:
+    """The symbols that an export of this call starts with, before it has assumed anything."""
+    flat = _Flat(nn.Identity(), None)
+    mode, (tensors,), *_ = make_fake_inputs(flat, (_examples(call),), {}, _dynamic_shapes(call))
+    return Symbols(mode, _dimensions(call, tensors))
+
+
+def _examples(call: Call) -> list[torch.Tensor]:
+    grad = torch.is_grad_enabled()
+    return [
+        torch.empty(t.shape, dtype=t.dtype, device="cpu", requires_grad=grad and t.requires_grad)
+        for t in call.tensors
+    ]
+
+
+def _dynamic_shapes(call: Call) -> Any:
+    return (varying(call),) if call.tensors else None
 
 
 def _cause(error: Exception) -> str:
@@ -94,7 +112,7 @@ def _cause(error: Exception) -> str:
     return f"{kind}: {str(error).strip().splitlines()[0] if str(error).strip() else 'no message'}"
 
 
-def _varying(call: Call) -> list[dict[int, Any]]:
+def varying(call: Call) -> list[dict[int, Any]]:
     """The first two dimensions of every tensor may vary, and so may any other that equals the length.
 
     A size of 1 is traced as it is, since a graph cannot tell whether it was meant to broadcast.
@@ -117,10 +135,14 @@ def _dimensions(call: Call, tensors: list[torch.Tensor]) -> tuple[Dimension, ...
     return tuple(found)
 
 
+def shaped_like_main(call: Call) -> list[bool]:
+    return [call.main is not None and t.shape == call.tensors[call.main].shape for t in call.tensors]
+
+
 def _share_sizes(call: Call, tensors: list[torch.Tensor]) -> None:
     """Tensors of the main one's shape, such as labels and masks, are taken to keep it, by a guard."""
-    for given, traced in zip(call.tensors, tensors, strict=True):
-        if call.main is not None and given.shape == call.tensors[call.main].shape:
+    for is_like_main, traced in zip(shaped_like_main(call), tensors, strict=True):
+        if call.main is not None and is_like_main:
             for n, main in zip(traced.shape[:2], tensors[call.main].shape, strict=False):
                 bool(n == main)
 

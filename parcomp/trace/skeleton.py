@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +17,15 @@ class Installed:
     replaced: Callable[..., object] | None
 
 
+def own_attributes(model: nn.Module) -> dict[str, Any]:
+    """As they were before compile."""
+    installed = vars(model).get("forward")
+    if not isinstance(installed, Installed):
+        return vars(model)
+    own = {name: value for name, value in vars(model).items() if name not in (*ATTACHED, "forward")}
+    return own | ({"forward": installed.replaced} if installed.replaced else {})
+
+
 def skeleton(model: nn.Module, stand_in: Callable[[torch.Tensor, bool], torch.Tensor]) -> nn.Module:
     """`stand_in` gets each parameter or buffer, and whether it is a parameter. Ties are kept."""
     memo: dict[int, object] = {id(b): stand_in(b, False) for b in model.buffers()}
@@ -24,14 +34,9 @@ def skeleton(model: nn.Module, stand_in: Callable[[torch.Tensor, bool], torch.Te
     for value in (value for module in model.modules() for value in vars(module).values()):
         if type(value) is torch.Tensor and value.is_cuda:
             memo.setdefault(id(value), value.cpu())
-    own = vars(model)
-    installed = own.get("forward")
-    if isinstance(installed, Installed):
-        own = {name: value for name, value in own.items() if name not in (*ATTACHED, "forward")}
-        own |= {"forward": installed.replaced} if installed.replaced else {}
     twin = memo[id(model)] = object.__new__(type(model))
     try:
-        vars(twin).update(copy.deepcopy(own, memo))
+        vars(twin).update(copy.deepcopy(own_attributes(model), memo))
     except Exception as error:
         raise TraceError(f"cannot trace the model, since copy.deepcopy of it fails: {error}") from error
     return twin

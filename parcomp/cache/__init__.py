@@ -1,0 +1,1 @@
+"""Traces and generated code, kept on disk from one process to the next."""
