@@ -1,5 +1,6 @@
 """Records what a model's code depends on, by watching which of it runs while it is traced."""
 
+import gc
 import hashlib
 import logging
 import os
@@ -41,14 +42,15 @@ class Recording:
             self._doubt = "a profiler is running"
             yield
             return
-        with _Operators(skip=not _is_torch_patched()):
-            sys.setprofile(self._notice)
+        collect = gc.isenabled()
+        with _Operators(collect):
+            _switch(self._notice, collect=False)
             try:
                 yield
             finally:
                 if sys.getprofile() != self._notice:
                     self._doubt = "it starts a profiler"
-                sys.setprofile(None)
+                _switch(None, collect)
 
     def dependencies(self, fingerprints: Fingerprints) -> dict[str, Any]:
         """What `still_hold` checks. `fingerprints` has been through the model."""
@@ -151,19 +153,29 @@ def _is_torch_patched() -> bool:
     return any(type(x) is FunctionType and owner(x.__globals__) is Owner.USER for x in members)
 
 
+def _switch(recorder: Any, collect: bool) -> None:
+    """Garbage is collected only while nothing is recorded, or its finalisers would pass for the model."""
+    gc.disable()
+    sys.setprofile(recorder)
+    if collect:
+        gc.enable()
+
+
 class _Operators(TorchFunctionMode):
     """Nearly all of a trace's time is spent inside torch's operators, where there is nothing to record."""
 
-    def __init__(self, skip: bool) -> None:
+    def __init__(self, collect: bool) -> None:
         super().__init__()
-        self._skip = skip
+        self._collect, self._skip = collect, not _is_torch_patched()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder = sys.getprofile()
-        is_users = type(func) is FunctionType and owner(func.__globals__) is not Owner.PLATFORM
-        if self._skip and not (is_users and not func.__module__.startswith("torch.")):
-            sys.setprofile(None)
+        # Others' functions can ask to be dispatched too.
+        is_torchs = type(func) is not FunctionType or func.__globals__["__name__"].startswith("torch.")
+        if recorder is None or not (self._skip and is_torchs):
+            return func(*args, **kwargs or {})
+        _switch(None, self._collect)
         try:
             return func(*args, **kwargs or {})
         finally:
-            sys.setprofile(recorder)
+            _switch(recorder, collect=False)
