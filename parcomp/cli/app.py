@@ -7,10 +7,12 @@ import sys
 import typer
 
 from parcomp.cli.exits import with_exit_codes
+from parcomp.cli.graph import graph
 from parcomp.cli.plan_flags import with_plan
 from parcomp.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(with_exit_codes(with_plan(graph)))
 app.command()(with_exit_codes(with_plan(verify)))
 
 

@@ -14,7 +14,7 @@ from parcomp.cost.job import Job
 from parcomp.pictures import history
 from parcomp.pictures.stages import Box, Result, Snapshot
 from parcomp.pictures.words import layout_words, listing, printable, source_line
-from parcomp.plan.budgets import size_in_bytes
+from parcomp.plan.machine import Machine
 
 _SCRIPTS = ("elements", "layout", "shapes", "details", "graph", "charts", "code", "page")
 _SHOWN_FIELDS = ("shard", "tp", "batch", "seq_len", "accumulate", "recompute", "offload", "collectives")
@@ -41,8 +41,7 @@ def _static(name: str) -> str:
 def _summary(estimate: Estimate) -> dict[str, Any]:
     job, timeline, memory = estimate.job, estimate.timeline, estimate.memory
     plan, cluster = job.plan, job.cluster
-    budget = cluster.memory_budget if plan.memory is None else size_in_bytes(plan.memory)
-    host_budget = cluster.host_memory_budget if plan.host_memory is None else size_in_bytes(plan.host_memory)
+    budget, host_budget = Machine(job.world, cluster, cluster.gpus_per_node).budgets(plan)
     fields = {name: getattr(plan, name) for name in _SHOWN_FIELDS}
     return {
         "hardware": f"{job.world} × {cluster.gpu}",
