@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
             f"{args.model} reads up to {positions} tokens: give a plan with at most that seq_len"
         )
 
-    model = parcomp.compile(model, plan)
+    model = parcomp.compile(model.train(), plan)
+    batch = model.plan.batch or batch  # the planner's, where the plan gives global_tokens
     console.print(
         f"{model.num_parameters():,} parameters, {len(tokens):,} tokens of text; a step takes "
         f"{model.data_size} data ranks x {model.plan.accumulate} calls x {batch} x {length} tokens."

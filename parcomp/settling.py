@@ -14,7 +14,7 @@ from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.planner.advice import refusal
 from parcomp.planner.search import best
-from parcomp.planner.study import Study
+from parcomp.planner.study import Study, awaits_training
 from parcomp.runtime.collectives import broadcast_from_first
 from parcomp.runtime.mesh import World
 from parcomp.runtime.nodes import tiling
@@ -37,7 +37,10 @@ class Settling:
         self._has_sizes = self._traced is not None and (example is not None or declares_sizes(asked))
         self._chosen = [0] * (len(_NUMBERS) + 1)
         if self._traced and self._has_sizes and world.rank == 0 and self._needs_planning():
-            study = Study(model, self._traced, self._machine)
+            if awaits_training(model):
+                study = Study.of(model, asked, example, self._machine)
+            else:
+                study = Study(model, self._traced, self._machine)
             outcome = best(study, asked)
             if not outcome.fits:
                 raise refusal(study, asked, outcome)
@@ -78,7 +81,9 @@ class Settling:
         ), traced
 
     def planned_call(self, traced: Example, plan: Plan) -> Call:
-        return resized(traced, plan.batch, plan.seq_len) if self._has_sizes else traced.call
+        """The call that `compile` builds a program for, so that the first step finds it ready."""
+        is_likely = self._has_sizes and not awaits_training(self._model)
+        return resized(traced, plan.batch, plan.seq_len) if is_likely else traced.call
 
     def _with_choices(self) -> Plan:
         """A field that this rank was given stays, so that ranks with different plans are still found out."""

@@ -1,5 +1,6 @@
 """One traced call of a model, priced under any number of plans. Nothing here needs a GPU or a weight."""
 
+import contextlib
 import copy
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from parcomp import pipeline
 from parcomp.cost.estimate import Estimate, Timeline
 from parcomp.cost.job import Job
 from parcomp.cost.simulate import simulate
-from parcomp.errors import PlanError
+from parcomp.errors import PlanError, TraceError
 from parcomp.example import Arguments, Example, fitted, resized, trace_example
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Schedule
@@ -26,6 +27,7 @@ from parcomp.plan.resolution import settled
 from parcomp.runtime.nodes import tiling
 from parcomp.runtime.storage import Storage
 from parcomp.trace.signature import Call
+from parcomp.trace.skeleton import skeleton
 from parcomp.tracing import compiling, trace_call
 
 _CPU = torch.device("cpu")
@@ -68,6 +70,10 @@ class Outcome:
         return self.tokens * self.plan.accumulate / settled(self.plan.tp) / self.timeline.step_s
 
 
+def awaits_training(model: nn.Module) -> bool:
+    return not model.training and any(p.requires_grad for p in model.parameters())
+
+
 class _Derived(NamedTuple):
     example: Example
     program: Program  # of the first tensor-parallel rank
@@ -87,14 +93,23 @@ class Study:
     @classmethod
     def offline(cls, model: nn.Module, plan: Plan, example: Arguments | None = None) -> "Study":
         """On the cluster that the plan describes. The model is left as it was."""
-        machine = Machine.described(plan)
         pins.check_names(model, plan.split or {})
         with torch.inference_mode(False), torch.enable_grad():
-            traced = trace_example(model, example, plan, machine, _CPU)
-        if traced is None:
-            raise PlanError(
-                "a plan is priced for a call, and parcomp knows none of this model. Pass example=."
-            )
+            return cls.of(model, plan, example, Machine.described(plan))
+
+    @classmethod
+    def of(cls, model: nn.Module, plan: Plan, example: Arguments | None, machine: Machine) -> "Study":
+        """Of a training call, also for a model in eval mode, which is how `from_pretrained` leaves it."""
+        if awaits_training(model):
+            twin = skeleton(model, lambda tensor, _: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+            with contextlib.suppress(TraceError):  # Then it can only be trained in eval mode.
+                return cls._tracing(twin.train(), plan, example, machine)
+        return cls._tracing(model, plan, example, machine)
+
+    @classmethod
+    def _tracing(cls, model: nn.Module, plan: Plan, example: Arguments | None, machine: Machine) -> "Study":
+        if (traced := trace_example(model, example, plan, machine, _CPU)) is None:
+            raise PlanError("a plan is priced for a call, and parcomp knows none of this model. Pass example=.")
         return cls(model, traced, machine)
 
     def on(self, machine: Machine) -> "Study":

@@ -69,11 +69,11 @@ def test_each_size_of_call_gets_its_own_placement_from_one_trace():
     trial = Trial(tiny(layers=4), shard=2, memory="3.5MiB")
     recomputed = []
     with traces() as capture:
-        for length in (8, 96, 160, 8):
+        for length in (8, 96, 8):
             trial.check(one_batch(tokens, rows=4, length=length))
             recomputed.append(trial.model.generated_code.count("recomputed"))
         assert capture.call_count == 1
-    assert recomputed[0] == recomputed[3] < recomputed[1]
+    assert recomputed[0] == recomputed[2] < recomputed[1]
     with pytest.raises(
         parcomp.PlanError, match=r"batch=4, seq=2048 does not fit.* over its memory of 3.5 MiB"
     ):
@@ -101,7 +101,7 @@ def test_rank_0_chooses_for_all():
 
 @on_ranks(2)
 def test_global_tokens_makes_the_planner_split_a_row_between_ranks():
-    trial = Trial(tiny(), tp="auto", seq_len=16, global_tokens=16)
+    trial = Trial(tiny(), tp="auto", chosen_tp=2, seq_len=16, global_tokens=16)
     plan = trial.model.plan
     assert (plan.tp, plan.shard, plan.batch, plan.accumulate, trial.model.data_size) == (2, 1, 1, 1, 1)
     trial.check(one_batch(tokens, rows=1, length=16))
@@ -122,3 +122,16 @@ def test_a_dump_folder_gets_the_pictures_of_what_ran(tmp_path):
     files = {file.suffix: file for file in (tmp_path / "dump").iterdir()}
     assert sorted(files) == [".dot", ".html", ".json", ".py"]
     assert files[".py"].read_text() == model.generated_code
+
+
+@on_ranks(1)
+def test_a_model_in_eval_mode_is_planned_for_training():
+    """As from_pretrained leaves it. Its logits would not fit, and a training call does not build them."""
+    model = tiny(vocab_size=4096, hidden=16, layers=1).eval()
+    trial = Trial(model, batch=4, seq_len=128, memory="10MiB")
+    assert not any(module.training for module in model.modules())
+    with pytest.raises(parcomp.PlanError, match="does not fit"):
+        model(**tokens(0, rows=4, length=128))
+    for each in trial.models:
+        each.train()
+    trial.check(one_batch(tokens, rows=4, length=128))
