@@ -14,7 +14,7 @@ from parcomp.ir.schedule import Action, Phase, Schedule, Task
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.runtime import buffers
-from parcomp.runtime.pinned import BLOCK
+from parcomp.runtime.pinned import BLOCK, blocks_for, pinned_bytes
 from parcomp.runtime.storage import Storage
 
 CATEGORIES = ("parameters", "gradients", "optimizer", "buffers", "activations", "temporaries")
@@ -24,21 +24,17 @@ _MASTER = buffers.MASTER_DTYPE.itemsize
 def resident(storage: Storage, plan: Plan) -> tuple[Counter[str], Counter[str]]:
     """What the optimizer's step finds on the device, and on the host. No call can need less."""
     shard = settled(plan.shard)
-    trained = sum(unit.trained.size for unit in storage.units) // shard
+    slices = [unit.trained.size // shard for unit in storage.units]
+    allocated = pinned_bytes if buffers.masters_on_host(plan) else int
+    masters = sum(allocated(_MASTER * size) for size in slices)
     frozen = sum(unit.frozen.size for unit in storage.units) // shard
-    state = Counter(
-        parameters=_MASTER * trained, gradients=_MASTER * trained, optimizer=plan.optimizer_bytes * trained
-    )
+    state = Counter(parameters=masters, gradients=masters, optimizer=plan.optimizer_bytes * sum(slices))
+    shared = (buffers.weight_buffers, buffers.gradient_buffers, buffers.staging_buffers)
     device = Counter(
         parameters=frozen * buffers.DTYPES[plan.precision].itemsize,
-        buffers=buffers.weight_buffers(storage, plan).nbytes + buffers.gradient_buffers(storage, plan).nbytes,
+        buffers=sum(pool(storage, plan).nbytes for pool in shared),
     )
     return (device, state) if buffers.masters_on_host(plan) else (device + state, Counter())
-
-
-def pinned_bytes(offloaded: int) -> int:
-    """What the values of one step take on the host."""
-    return -(-offloaded // BLOCK) * BLOCK
 
 
 def track(schedule: Schedule, job: Job) -> Memory:
@@ -49,15 +45,12 @@ def track(schedule: Schedule, job: Job) -> Memory:
     for found in during.values() if waiting else ():
         found.update({name: found[name] + waiting * size for name, size in walk.pending.items()})
     device, host = resident(schedule.program.storage, job.plan)
-    moments = {_describe(schedule, task): found for task, found in _highest(during)}
-    moments["the optimizer's step"] = {name: device[name] for name in CATEGORIES}
-    peak_at = max(moments, key=lambda moment: sum(moments[moment].values()))
-    host += Counter(activations=walk.pinned * job.plan.live_calls)
-    return Memory(during, moments[peak_at], peak_at, dict(host))
-
-
-def _highest(during: dict[Task, dict[str, int]]) -> list[tuple[Task, dict[str, int]]]:
-    return [max(during.items(), key=lambda entry: sum(entry[1].values()))] if during else []
+    at_peak, peak_at = {name: device[name] for name in CATEGORIES}, "the optimizer's step"
+    highest = max(during, key=lambda task: sum(during[task].values()), default=None)
+    if highest is not None and sum(during[highest].values()) >= device.total():
+        at_peak, peak_at = during[highest], _describe(schedule, highest)
+    host += Counter(activations=blocks_for(walk.offloaded) * BLOCK * job.plan.live_calls)
+    return Memory(during, at_peak, peak_at, dict(host))
 
 
 def _describe(schedule: Schedule, task: Task) -> str:
@@ -98,7 +91,7 @@ class _Walk:
         self._gradients: dict[int, _Block] = {}
         self._away: dict[int, list[_Block]] = {}
         self.pending: dict[str, int] = {}  # what a call holds between its passes
-        self.pinned = 0
+        self.offloaded = 0
 
     def run(self, task: Task) -> dict[str, int]:
         """The memory in use at the task's highest point."""
@@ -170,7 +163,7 @@ class _Walk:
     def _offload(self, task: Task) -> None:
         saved = self._saved[task.subject]
         copied = {saved[x] for x in self._program.steps[task.subject].segment.offloaded}
-        self.pinned += pinned_bytes(sum(block.size for block in copied))
+        self.offloaded += sum(block.size for block in copied)
 
     def _drop(self, task: Task) -> None:
         saved, offloaded = self._saved[task.subject], self._program.steps[task.subject].segment.offloaded

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from parcomp.cost.estimate import Memory
 from parcomp.cost.job import Job
-from parcomp.cost.memory import pinned_bytes, resident, track
+from parcomp.cost.memory import resident, track
 from parcomp.cost.simulate import simulate
 from parcomp.ir.program import Program, Segment
 from parcomp.ir.schedule import Schedule
@@ -16,6 +16,7 @@ from parcomp.placement.integer import IntegerProgram
 from parcomp.placement.options import Kind, Offloading, Option, options, placed
 from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
+from parcomp.runtime.pinned import BLOCK
 
 # The planner aims at this share of the budget, and leaves the rest to the allocator's fragmentation.
 AIM = 0.97
@@ -116,7 +117,8 @@ class _Mixer:
         self._host_room = math.inf
         if offloading is Offloading.MAY:
             state = sum(resident(program.storage, job.plan)[1].values())
-            self._host_room = max(0.0, budgets[1] - state) / job.plan.live_calls
+            room = max(0.0, budgets[1] - state) / job.plan.live_calls
+            self._host_room = room if room == math.inf else room // BLOCK * BLOCK
         self._seen: dict[Recipe, Placed] = {}
 
     def _options(self, segment: Segment, kind: Kind, steps: list[int]) -> list[Option]:
@@ -170,9 +172,7 @@ class _Mixer:
         slowest = max(x.seconds for x in offers.values()) or 1.0
         kept = {name: x.kept / unit for name, x in offers.items()}
         program.require(kept, most=math.inf if room is None else room / unit)
-        pinned = {name: pinned_bytes(x.offloaded) for name, x in offers.items()}
-        widest = max(*pinned.values(), 1)
-        program.require({name: n / widest for name, n in pinned.items()}, most=self._host_room / widest)
+        program.require({name: x.offloaded / unit for name, x in offers.items()}, most=self._host_room / unit)
         # Only what the options of a group differ by, or the solver's relative gap would swallow it.
         fastest = [min(x.seconds for x in found) for _, found in self._groups]
         costs: dict[object, float] = {

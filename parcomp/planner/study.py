@@ -101,7 +101,9 @@ class Study:
     def of(cls, model: nn.Module, plan: Plan, example: Arguments | None, machine: Machine) -> "Study":
         """Of a training call, also for a model in eval mode, which is how `from_pretrained` leaves it."""
         if awaits_training(model):
-            twin = skeleton(model, lambda tensor, _: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+            twin = skeleton(
+                model, lambda tensor, _: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            )
             with contextlib.suppress(TraceError):  # Then it can only be trained in eval mode.
                 return cls._tracing(twin.train(), plan, example, machine)
         return cls._tracing(model, plan, example, machine)
@@ -109,7 +111,9 @@ class Study:
     @classmethod
     def _tracing(cls, model: nn.Module, plan: Plan, example: Arguments | None, machine: Machine) -> "Study":
         if (traced := trace_example(model, example, plan, machine, _CPU)) is None:
-            raise PlanError("a plan is priced for a call, and parcomp knows none of this model. Pass example=.")
+            raise PlanError(
+                "a plan is priced for a call, and parcomp knows none of this model. Pass example=."
+            )
         return cls(model, traced, machine)
 
     def on(self, machine: Machine) -> "Study":

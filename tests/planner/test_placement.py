@@ -52,7 +52,7 @@ def test_choosing_by_value_beats_choosing_by_layer():
 def test_no_mixture_of_placements_beats_the_frontier():
     """Every subset of a layer's large values is tried, and lies on or above the frontier's lower hull."""
     outcome = planned()
-    (found,) = wide(outcome.plan)._derived[1]
+    found = wide(outcome.plan)._derive(outcome.plan)
     segment, job = found.program.steps[1].segment, outcome.job
     kind = Kind(Policy.CHEAP, Offloading.NEVER, (0,))
     frontier, search, named = options(segment, kind, job), _Search(segment, kind, job), keys(segment)
@@ -112,4 +112,5 @@ def test_the_budget_covers_the_optimizer_and_every_live_call():
     two = planned(recompute="full", offload="none", live_calls=2).placed.memory
     assert two.peak > usual.peak + LAYERS * 4 * 4096 * 4096 * 2
     on_host = planned(recompute="full", offload="optimizer").placed.memory
-    assert on_host.host_peak == 4 * usual.at_peak["parameters"] and on_host.at_peak["optimizer"] == 0
+    assert on_host.host["optimizer"] == usual.at_peak["optimizer"] and on_host.at_peak["optimizer"] == 0
+    assert usual.at_peak["parameters"] <= on_host.host["gradients"] < 2 * usual.at_peak["parameters"]
