@@ -207,7 +207,9 @@ class _Walk:
         self._locals = self._saved.pop(task.subject)
         for node, value in zip(step.segment.cotangents, step.outputs, strict=True):
             if node is not None:
-                self._locals[node] = self._grads.pop(value, None) or self._new(self._job.bytes(val(node)))
+                self._locals[node] = (
+                    self._grads.pop(value) if value in self._grads else self._new(self._job.bytes(val(node)))
+                )
 
     def _leave_forward(self, index: int) -> None:
         step = self._program.steps[index]

@@ -158,7 +158,8 @@ class _Mixer:
 
     def _choose(self, room: float | None) -> list[Option]:
         """The fastest options that keep at most `room` bytes, or the leanest where that is None."""
-        program, offers = IntegerProgram(), {}
+        program = IntegerProgram()
+        offers: dict[tuple[int, int], Option] = {}
         for group, (steps, found) in enumerate(self._groups):
             names = [(group, index) for index in range(len(found))]
             offers |= dict(zip(names, found, strict=True))
