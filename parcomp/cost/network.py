@@ -16,6 +16,10 @@ from parcomp.runtime.storage import pipeline_stages
 _NETWORK_EFFICIENCY = 0.875
 # NCCL's own figures (src/graph/tuning.cc): to start a collective, and for its proxy thread on a network hop.
 _START_S, _PROXY_S = 8.4e-6, 14e-6
+# NCCL sends small buffers by its low-latency protocol, which has shorter steps and less bandwidth (on p4d).
+_LL_STEP_S, _LL_STRETCH = 10e-6, 2.5
+# A collective that waits for the network holds fewer processors: about 8 where one on NVLink holds 24.
+_FEWEST_PROCESSORS = 1 / 3
 # NCCL drives fewer channels between fewer GPUs: two reach about 0.77 of what eight do, and four 0.93.
 _NARROWING = 0.55
 
@@ -77,7 +81,8 @@ def collective(operation: str, name: str, size: int, job: Job, slice_elements: i
     over_pcie = min(over_pcie, cost.seconds) * gpu.network_shares_host_link
     shares = (busy / cost.seconds for busy in (cost.network, cost.nvlink, over_pcie, over_pcie))
     transfer = Transfer(operation, name, ranks, nodes, size, cost.seconds)
-    return Stage(cost.seconds, Load(gpu.overlap_slowdown, *shares), transfer)
+    holding = _FEWEST_PROCESSORS + (1 - _FEWEST_PROCESSORS) * cost.nvlink / cost.seconds
+    return Stage(cost.seconds, Load(gpu.overlap_slowdown * holding, *shares), transfer)
 
 
 def host_copy(operation: str, size: int, job: Job) -> Stage:
@@ -127,8 +132,10 @@ def _stream(found: Group, passing: float, steps: float, hops: float, job: Job) -
     # Rings enter and leave a node at different ranks, so one in `local` of the bytes skips each NVLink.
     nvlink = passing * (1 - 1 / local) / (gpu.nvlink_gb_per_s * 1e9)
     network = passing / (local * _network_bytes_per_second(job))
-    latency = _START_S + steps * gpu.network_latency_us * 1e-6 + hops * _PROXY_S
-    return _Cost(latency + max(network, nvlink), network, nvlink)
+    fixed, step_s = _START_S + hops * _PROXY_S, gpu.network_latency_us * 1e-6
+    simple = steps * step_s + max(network, nvlink)
+    low_latency = steps * min(step_s, _LL_STEP_S) + _LL_STRETCH * max(network, nvlink)
+    return _Cost(fixed + min(simple, low_latency), network, nvlink)
 
 
 def _all_reduce(found: Group, size: int, job: Job) -> _Cost:

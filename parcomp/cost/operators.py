@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -16,11 +15,11 @@ from parcomp.cost.work import ATEN_CALL, VIEW_CALL, Kernel, Work, elements
 from parcomp.cost.work_fused import fused_work
 from parcomp.cost.work_plain import plain_work
 from parcomp.ir.exchanges import is_collective
-from parcomp.ir.graph import is_item, packet, val
-from parcomp.ir.launch import Launch, launches
-from parcomp.ir.operators import DESTINATIONS
+from parcomp.ir.graph import packet, val
+from parcomp.ir.launch import Launch
 from parcomp.ir.program import Segment
 from parcomp.ir.schedule import Phase
+from parcomp.ir.statements import Statement, statements
 from parcomp.runtime.shards import DTYPES
 
 # A search prices one graph under many jobs and placements. No value here refers to its key.
@@ -93,12 +92,13 @@ def _make_room(known: dict[Hashable, Work] | dict[Hashable, Pass]) -> None:
 
 def _price(segment: Segment, phase: Phase, job: Job) -> Pass:
     backward = phase is Phase.BACKWARD
-    calls = launches(segment, segment.backward if backward else segment.forward)
+    body = statements(segment, phase)
+    calls = [statement.launch for statement in body]
     works = [work_of(launch, job) for launch in calls]
     device, host = [_seconds(work, job) for work in works] or [0.0], [work.calls for work in works] or [0.0]
     # Each weight is cut from its flat buffer, and so is its gradient.
     host[0] += 2 * VIEW_CALL * (len(segment.weights) + len(segment.weight_grads) * backward)
-    for position, kernel in _stores(segment, calls, job) if backward else ():
+    for position, kernel in _stores(segment, body, job) if backward else ():
         device[position] += kernel_seconds(kernel, job)
         host[position] += ATEN_CALL
     needed = (w for x, w in zip(calls, works, strict=True) if not (backward and x.node in segment.placements))
@@ -112,24 +112,14 @@ def _price(segment: Segment, phase: Phase, job: Job) -> Pass:
     )
 
 
-def _stores(segment: Segment, calls: list[Launch], job: Job) -> list[tuple[int, Kernel]]:
+def _stores(segment: Segment, body: list[Statement], job: Job) -> Iterator[tuple[int, Kernel]]:
     """The copies and additions of weight gradients that no kernel writes straight into the buffer."""
-    weights: dict[Node, list[Node]] = defaultdict(list)
+    in_place = {weight for statement in body for weight in statement.direct.values()}
+    positions = {x: position for position, statement in enumerate(body) for x in statement.made}
     for weight, grad in segment.weight_grads.items():
-        weights[grad].append(weight)
-    positions = {launch.node: position for position, launch in enumerate(calls)}
-    readers = Counter(x for launch in calls for x in launch.inputs)
-    found = []
-    for grad, owners in weights.items():
-        maker, index = (grad.all_input_nodes[0], grad.args[1]) if is_item(grad) else (grad, 0)
-        is_only = len(owners) == 1 and not readers[grad] and grad not in segment.input_grads
-        in_place = is_only and maker in positions and (packet(maker), index) in DESTINATIONS
-        for weight in owners:
-            adds = weight in segment.accumulated
-            if adds or not in_place:
-                width = val(grad).itemsize + DTYPES[job.plan.reduce].itemsize * (1 + adds)
-                found.append((positions.get(maker, 0), Kernel(elements(grad, job) * width)))
-    return found
+        if weight not in in_place:
+            width = val(grad).itemsize + DTYPES[job.plan.reduce].itemsize * (1 + (weight in segment.accumulated))
+            yield positions.get(grad, 0), Kernel(elements(grad, job) * width)
 
 
 def _seconds(work: Work, job: Job) -> float:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from parcomp.errors import PlanError
 from parcomp.plan.files import SUFFIXES, read_fields, write_fields
-from parcomp.plan.hardware import GPUS, PRESETS, Constants, resembling
+from parcomp.plan.hardware import GPUS, PRESETS, Constants, resembling, usual_latency_us
 from parcomp.plan.names import check_names, nearest
 
 # Of cluster files. Raise it only for a change that an older release would misread, and keep reading the old.
@@ -46,7 +46,7 @@ class Cluster:
     overlap_slowdown: float | None = None  # of computation beside a collective: 0.1 is 10% longer
     nvlink_gb_per_s: float | None = None
     nvlink_latency_us: float | None = None  # of one step of a ring
-    network_latency_us: float | None = None  # of one step of a ring
+    network_latency_us: float | None = None  # of one step of a ring; follows network_gbps
     host_link_gb_per_s: float | None = None
     gpus_per_host_link: int | None = None
     network_shares_host_link: bool | None = None
@@ -75,7 +75,7 @@ class Cluster:
 
     @cached_property
     def constants(self) -> Constants:
-        given = self.to_dict()
+        given = {"network_latency_us": usual_latency_us(self.network_gbps)} | self.to_dict()
         if self.attention_tflops is not None:
             given.setdefault("eager_attention_tflops", self.attention_tflops)
         usual = GPUS.get(self.gpu) or resembling(given["gemm_tflops"])

@@ -1,5 +1,6 @@
 """The GPUs and the clusters that parcomp knows by name. docs/cost-model.md says where each figure is from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -80,7 +81,7 @@ GPUS: Mapping[str, Constants] = {
     ),
 }
 
-_DGX = {"network_latency_us": 5, "network_shares_host_link": False, "host_memory_gib": 2048}
+_DGX = {"network_shares_host_link": False, "host_memory_gib": 2048}
 
 # As arguments of `Cluster`.
 PRESETS: Mapping[str, Mapping[str, Any]] = {
@@ -91,6 +92,13 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "dgx-a100": {"gpu": "A100-80GB", "network_gbps": 1600, "host_link_gb_per_s": 25, **_DGX},
     "dgx-h100": {"gpu": "H100-80GB", "network_gbps": 3200, "host_link_gb_per_s": 55, **_DGX},
 }
+
+
+def usual_latency_us(network_gbps: float) -> float:
+    """A ring's step is slower on a slower network. This goes from p4d's to p5's, and no further."""
+    slow, fast = _A100.network_latency_us, _H100.network_latency_us
+    place = min(max(math.log(network_gbps / 400, 3200 / 400), 0), 1)
+    return slow ** (1 - place) * fast**place
 
 
 def resembling(gemm_tflops: float) -> Constants:

@@ -37,7 +37,7 @@ def test_every_constant_can_be_overridden(name):
 
 
 def test_constants_follow_a_replaced_gpu():
-    assert dataclasses.replace(cluster_of("p4d"), gpu="H100-80GB").constants == cluster_of("p5").constants
+    assert dataclasses.replace(cluster_of("p4d"), gpu="H100-80GB", network_gbps=3200).constants == cluster_of("p5").constants
 
 
 def test_another_gpu_is_scaled_from_the_nearest_known():

@@ -1,0 +1,1 @@
+"""Checks the cost model against training runs that others have published."""
