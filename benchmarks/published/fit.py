@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.published.pricing import Lowered
+from benchmarks.published.pricing import Priced
 from benchmarks.published.runs import rows
 from parcomp import Plan
 from parcomp.cost import network
@@ -33,7 +33,7 @@ _A100S, _HOPPERS = ("A100-40GB", "A100-80GB"), ("H100-80GB", "H200-141GB")
 CONSTANTS = (
     Constant("gemm_tflops", ("A100-40GB",)),
     Constant("gemm_tflops", ("A100-80GB",)),
-    Constant("gemm_tflops", _HOPPERS),
+    Constant("eager_gemm_tflops", _HOPPERS),
     Constant("eager_attention_tflops", _A100S),
     Constant("eager_attention_tflops", _HOPPERS),
     Constant("overlap_slowdown", _A100S + _HOPPERS),
@@ -50,30 +50,38 @@ LINKS = (
 _SMALLEST_TEST = 2**24
 
 
-def constants_for(run: Lowered, values: Mapping[Constant, float]) -> dict[str, float]:
-    gpu = cluster_of(run.run.plan.cluster).gpu
-    return {constant.name: value for constant, value in values.items() if gpu in constant.gpus}
+def constants_for(run: Priced, values: Mapping[Constant, float]) -> dict[str, float]:
+    """As fields of a Cluster, where a rate holds for the run's own kernels."""
+    plan = run.run.plan
+    return {
+        constant.name.removeprefix("eager_"): value
+        for constant, value in values.items()
+        if cluster_of(plan.cluster).gpu in constant.gpus
+        if plan.kernels == "torch" or not constant.name.startswith("eager_")
+    }
 
 
-def fit_gpus(runs: Sequence[Lowered]) -> dict[Constant, float]:
+def fit_gpus(runs: Sequence[Priced]) -> dict[Constant, float]:
     """Every run weighs the same. It starts from the shipped values, which a constant with no run keeps."""
 
     def residuals(values: Sequence[float]) -> list[float]:
         chosen = dict(zip(CONSTANTS, values, strict=True))
         return [np.log1p(run.error(constants_for(run, chosen))) for run in runs]
 
-    matters = [[cluster_of(x.run.plan.cluster).gpu in c.gpus for c in CONSTANTS] for x in runs]
+    matters = [[bool(constants_for(x, {constant: 1})) for constant in CONSTANTS] for x in runs]
     found = _solve(residuals, [constant.shipped for constant in CONSTANTS], jac_sparsity=matters)
     return dict(zip(CONSTANTS, found, strict=True))
 
 
-def fit_link(folder: Path, source: str, system: str, preset: str, names: Sequence[str]) -> tuple[list[float], float]:
+def fit_link(
+    folder: Path, source: str, system: str, preset: str, names: Sequence[str]
+) -> tuple[list[float], float]:
     """The constants, and the mean error of the tests with them."""
     tests = [
         row
         for row in rows(folder / "collectives.csv")
         if row["source"].startswith(source) and row["cluster"].startswith(system)
-        # NCCL picks the algorithm of an all-reduce, and the switch may do its sums. p4d's is forced to a ring.
+        # NCCL picks an all-reduce's algorithm, and the switch may do its sums. p4d's was forced to a ring.
         if int(row["bytes"]) >= _SMALLEST_TEST and (row["op"] != "all_reduce" or "ring" in row["source"])
     ]
 

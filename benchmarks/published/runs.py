@@ -66,7 +66,7 @@ class Run:
 def read_runs(folder: Path) -> list[Run]:
     runs = [*_aws(list(rows(folder / "smp-p4d.csv"))), *map(_foundry, rows(folder / "llm-foundry.csv"))]
     others = (row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name))
-    return runs + [_other(row) for row in others if _can_be_described(row)] + list(_own())
+    return runs + [_other(row) for row in others if _can_be_described(row)] + list(own_runs())
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:
@@ -74,11 +74,15 @@ def rows(path: Path) -> Iterator[dict[str, str]]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield from csv.DictReader(file)
     except OSError as error:
-        raise ParcompError(f"{path} cannot be read: {error.strerror}. Name the measurements' folder.") from None
+        raise ParcompError(
+            f"{path} cannot be read: {error.strerror}. Name the measurements' folder."
+        ) from None
 
 
 def preset_shape(name: str) -> Shape:
-    names = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size"
+    names = (
+        "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size"
+    )
     return Shape(name, "llama", *(PRESETS[name][key] for key in names.split()))
 
 
@@ -112,7 +116,9 @@ def _aws(table: list[dict[str, str]]) -> Iterator[Run]:
 
 
 def _foundry(row: dict[str, str]) -> Run:
-    run = _run(FOUNDRY, row, Cluster(gpu=row["gpu"], network_gbps=int(row["inter_node_gbps_per_node"] or 3200)))
+    run = _run(
+        FOUNDRY, row, Cluster(gpu=row["gpu"], network_gbps=int(row["inter_node_gbps_per_node"] or 3200))
+    )
     if "SHARD_GRAD_OP" in row["note"]:  # Nothing is gathered again for backward.
         return replace(run, plan=replace(run.plan, keep_gathered=run.model.layers))
     return run
@@ -134,12 +140,17 @@ def _other(row: dict[str, str]) -> Run:
     return replace(run, plan=replace(run.plan, kernels=kernels, reduce="fp32"))
 
 
-def _own() -> Iterator[Run]:
+def own_runs() -> Iterator[Run]:
     """From docs/benchmarks.md. Its stand-in wire is a copy in the GPU's own memory."""
     cluster = Cluster(gpu="H100-80GB", nvlink_gb_per_s=GPUS["H100-80GB"].hbm_gb_per_s / 2)
-    for name, ranks, recompute, step_s in (("llama3.2-1b", 1, "auto", 0.2625), ("llama2-7b", 8, "full", 1.4399)):
+    for name, ranks, recompute, step_s in (
+        ("llama3.2-1b", 1, "auto", 0.2625),
+        ("llama2-7b", 8, "full", 1.4399),
+    ):
         fields = {"kernels": "triton", "reduce": "fp32", "recompute": recompute, "shard": ranks}
-        plan = Plan(**_EAGER | fields, batch=4, seq_len=4096, cluster=replace(cluster, gpus_per_node=ranks), nodes=1)
+        plan = Plan(
+            **_EAGER | fields, batch=4, seq_len=4096, cluster=replace(cluster, gpus_per_node=ranks), nodes=1
+        )
         yield Run(OWN, preset_shape(name), plan, "step_s", step_s, "parcomp")
 
 

@@ -18,8 +18,6 @@ _NETWORK_EFFICIENCY = 0.875
 _START_S, _PROXY_S = 8.4e-6, 14e-6
 # NCCL sends small buffers by its low-latency protocol, which has shorter steps and less bandwidth (on p4d).
 _LL_STEP_S, _LL_STRETCH = 10e-6, 2.5
-# A collective that waits for the network holds fewer processors: about 8 where one on NVLink holds 24.
-_FEWEST_PROCESSORS = 1 / 3
 # NCCL drives fewer channels between fewer GPUs: two reach about 0.77 of what eight do, and four 0.93.
 _NARROWING = 0.55
 
@@ -81,8 +79,7 @@ def collective(operation: str, name: str, size: int, job: Job, slice_elements: i
     over_pcie = min(over_pcie, cost.seconds) * gpu.network_shares_host_link
     shares = (busy / cost.seconds for busy in (cost.network, cost.nvlink, over_pcie, over_pcie))
     transfer = Transfer(operation, name, ranks, nodes, size, cost.seconds)
-    holding = _FEWEST_PROCESSORS + (1 - _FEWEST_PROCESSORS) * cost.nvlink / cost.seconds
-    return Stage(cost.seconds, Load(gpu.overlap_slowdown * holding, *shares), transfer)
+    return Stage(cost.seconds, Load(gpu.overlap_slowdown, *shares), transfer)
 
 
 def host_copy(operation: str, size: int, job: Job) -> Stage:

@@ -55,11 +55,13 @@ def segment_seconds(segment: Segment, phase: Phase, job: Job) -> float:
 
 def kernel_seconds(kernel: Kernel, job: Job) -> float:
     """A roofline with a rounded corner: arithmetic and memory traffic hide each other, but not wholly."""
-    gpu = job.cluster.constants
-    if kernel.rate == "attention":
-        tflops = gpu.eager_attention_tflops if job.plan.kernels == "torch" else gpu.attention_tflops
+    gpu, eager = job.cluster.constants, job.plan.kernels == "torch"
+    if kernel.rate == "gemm":
+        tflops = gpu.eager_gemm_tflops if eager else gpu.gemm_tflops
+    elif kernel.rate == "attention":
+        tflops = gpu.eager_attention_tflops if eager else gpu.attention_tflops
     else:
-        tflops = gpu.gemm_tflops if kernel.rate == "gemm" else gpu.fp32_tflops
+        tflops = gpu.fp32_tflops
     busy = math.hypot(kernel.flops / (tflops * 1e12), kernel.bytes / (gpu.hbm_gb_per_s * 1e9))
     return gpu.kernel_us * 1e-6 + busy
 
@@ -118,7 +120,9 @@ def _stores(segment: Segment, body: list[Statement], job: Job) -> Iterator[tuple
     positions = {x: position for position, statement in enumerate(body) for x in statement.made}
     for weight, grad in segment.weight_grads.items():
         if weight not in in_place:
-            width = val(grad).itemsize + DTYPES[job.plan.reduce].itemsize * (1 + (weight in segment.accumulated))
+            width = val(grad).itemsize + DTYPES[job.plan.reduce].itemsize * (
+                1 + (weight in segment.accumulated)
+            )
             yield positions.get(grad, 0), Kernel(elements(grad, job) * width)
 
 

@@ -115,12 +115,12 @@ class Prices:
         first = 1 / job.plan.accumulate
         widened, added = (width + _MASTER) * (width != _MASTER), width + 2 * _MASTER
         if self._on_host:
-            stages += [self._kernel(own * widened)] * bool(widened)
-            stages.append(network.host_copy("offload", own * _MASTER, job))
-            adding = (1 - first) * own * 3 * _MASTER / network.host_memory_bytes_per_second(job)
-            stages += [Stage(adding, Load())] * bool(adding)
-        elif moved := own * (first * widened + (1 - first) * added):
+            # `.grad` comes up to the device for the sum.
+            stages += [network.host_copy("reload", round((1 - first) * own * _MASTER), job)] * (first < 1)
+        if moved := own * (first * widened + (1 - first) * added):
             stages.append(self._kernel(moved))
+        if self._on_host:
+            stages.append(network.host_copy("offload", own * _MASTER, job))
         return self._aside(stages, len(flat.slots) * _PER_PARAMETER)
 
     def _sum_copies(self, task: Task) -> Priced:

@@ -39,7 +39,6 @@ class Cluster:
     gemm_tflops: float | None = None
     fp32_tflops: float | None = None
     attention_tflops: float | None = None
-    eager_attention_tflops: float | None = None  # under kernels="torch"; follows a given attention_tflops
     hbm_gb_per_s: float | None = None
     kernel_us: float | None = None  # that any kernel adds on the GPU
     launch_us: float | None = None  # that the host takes to issue a fused kernel
@@ -76,8 +75,10 @@ class Cluster:
     @cached_property
     def constants(self) -> Constants:
         given = {"network_latency_us": usual_latency_us(self.network_gbps)} | self.to_dict()
-        if self.attention_tflops is not None:
-            given.setdefault("eager_attention_tflops", self.attention_tflops)
+        # A rate that is given was measured with today's software, which runs under either kernels.
+        given |= {
+            f"eager_{name}": given[name] for name in ("gemm_tflops", "attention_tflops") if name in given
+        }
         usual = GPUS.get(self.gpu) or resembling(given["gemm_tflops"])
         return replace(usual, **{f.name: given[f.name] for f in fields(usual) if f.name in given})
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 
@@ -15,6 +15,8 @@ class Constants:
     gemm_tflops: float
     fp32_tflops: float
     attention_tflops: float
+    # For kernels="torch", which stands for the eager stacks of published runs, with the libraries of their day.
+    eager_gemm_tflops: float
     eager_attention_tflops: float
     hbm_gb_per_s: float
     kernel_us: float
@@ -33,17 +35,18 @@ class Constants:
 _A100 = Constants(
     memory_gib=38,
     peak_tflops=312,
-    gemm_tflops=260,
+    gemm_tflops=220,
     fp32_tflops=18,
     attention_tflops=195,
-    eager_attention_tflops=115,
+    eager_gemm_tflops=220,
+    eager_attention_tflops=101,
     hbm_gb_per_s=1350,
     kernel_us=4,
     launch_us=50,
-    overlap_slowdown=0.1,
-    nvlink_gb_per_s=210,
-    nvlink_latency_us=2,
-    network_latency_us=55,
+    overlap_slowdown=0.3,
+    nvlink_gb_per_s=203,
+    nvlink_latency_us=8.6,
+    network_latency_us=62,
     host_link_gb_per_s=12.5,
     gpus_per_host_link=2,
     network_shares_host_link=True,
@@ -56,14 +59,15 @@ _H100 = Constants(
     gemm_tflops=690,
     fp32_tflops=50,
     attention_tflops=530,
-    eager_attention_tflops=190,
+    eager_gemm_tflops=590,
+    eager_attention_tflops=182,
     hbm_gb_per_s=2900,
     kernel_us=4,
     launch_us=50,
-    overlap_slowdown=0.1,
-    nvlink_gb_per_s=340,
-    nvlink_latency_us=2,
-    network_latency_us=8.6,
+    overlap_slowdown=0.3,
+    nvlink_gb_per_s=321,
+    nvlink_latency_us=2.4,
+    network_latency_us=7.7,
     host_link_gb_per_s=14.2,
     gpus_per_host_link=1,
     network_shares_host_link=False,
@@ -74,7 +78,7 @@ _H100 = Constants(
 # Each in the node that AWS rents it in.
 GPUS: Mapping[str, Constants] = {
     "A100-40GB": _A100,
-    "A100-80GB": replace(_A100, memory_gib=77, hbm_gb_per_s=1770),
+    "A100-80GB": replace(_A100, memory_gib=77, gemm_tflops=236, eager_gemm_tflops=236, hbm_gb_per_s=1770),
     "H100-80GB": _H100,
     "H200-141GB": replace(
         _H100, memory_gib=137, hbm_gb_per_s=4150, host_link_gb_per_s=55, host_memory_gb_per_s=420
@@ -104,5 +108,5 @@ def usual_latency_us(network_gbps: float) -> float:
 def resembling(gemm_tflops: float) -> Constants:
     """For a GPU that is not in the table: the nearest that is, with its arithmetic scaled to this rate."""
     known = min(GPUS.values(), key=lambda gpu: abs(gpu.gemm_tflops - gemm_tflops))
-    rates = ("peak_tflops", "gemm_tflops", "fp32_tflops", "attention_tflops", "eager_attention_tflops")
+    rates = [field.name for field in fields(known) if field.name.endswith("_tflops")]
     return replace(known, **{name: getattr(known, name) * gemm_tflops / known.gemm_tflops for name in rates})

@@ -25,19 +25,22 @@ def test_host_memory_is_shared_by_a_nodes_ranks():
     assert two == 4 * eight == 450 * 2**30
 
 
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Constants)])
+@pytest.mark.parametrize("name", [f.name for f in dataclasses.fields(Constants) if "eager" not in f.name])
 def test_every_constant_can_be_overridden(name):
     value = False if name == "network_shares_host_link" else 7
     usual = Cluster().constants
-    # parcomp has one attention kernel, so a measured rate holds under kernels="torch" too.
-    follows = {"eager_attention_tflops": value} if name == "attention_tflops" else {}
+    # A measured rate holds under kernels="torch" too.
+    follows = {f"eager_{name}": value} if name in ("gemm_tflops", "attention_tflops") else {}
     assert (
         Cluster(**{name: value}).constants == dataclasses.replace(usual, **{name: value}, **follows) != usual
     )
 
 
 def test_constants_follow_a_replaced_gpu():
-    assert dataclasses.replace(cluster_of("p4d"), gpu="H100-80GB", network_gbps=3200).constants == cluster_of("p5").constants
+    assert (
+        dataclasses.replace(cluster_of("p4d"), gpu="H100-80GB", network_gbps=3200).constants
+        == cluster_of("p5").constants
+    )
 
 
 def test_another_gpu_is_scaled_from_the_nearest_known():
