@@ -66,7 +66,7 @@ class Run:
 def read_runs(folder: Path) -> list[Run]:
     runs = [*_aws(list(rows(folder / "smp-p4d.csv"))), *map(_foundry, rows(folder / "llm-foundry.csv"))]
     others = (row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name))
-    return runs + [_other(row) for row in others if _can_be_described(row)] + list(own_runs())
+    return runs + [_other(row) for row in others if _can_be_described(row)] + list(_own())
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:
@@ -140,7 +140,7 @@ def _other(row: dict[str, str]) -> Run:
     return replace(run, plan=replace(run.plan, kernels=kernels, reduce="fp32"))
 
 
-def own_runs() -> Iterator[Run]:
+def _own() -> Iterator[Run]:
     """From docs/benchmarks.md. Its stand-in wire is a copy in the GPU's own memory."""
     cluster = Cluster(gpu="H100-80GB", nvlink_gb_per_s=GPUS["H100-80GB"].hbm_gb_per_s / 2)
     for name, ranks, recompute, step_s in (

@@ -99,6 +99,13 @@ def _product(first: int) -> Callable[[Node, Job], list[Kernel]]:
     return kernels
 
 
+def _product_gradients(node: Node, job: Job) -> list[Kernel]:
+    """Both at once, from the operands of a grouped product."""
+    left, right = node.args[:2]
+    rows, depth = shape_of(left, job)
+    return [gemm(rows, depth, shape_of(right, job)[-1], val(left).itemsize, _moved(node, job) / 2)] * 2
+
+
 def _convolution(node: Node, job: Job) -> list[Kernel]:
     given = arguments(node)
     channels, *window = shape_of(given["weight"], job)
@@ -136,3 +143,4 @@ _KINDS: dict[Callable[[Node, Job], list[Kernel]], str] = {
 }
 _TORCH = {f"aten::{name}": kind for kind, names in _KINDS.items() for name in names.split()}
 _TORCH["transformers::grouped_mm_fallback"] = _product(0)
+_TORCH["transformers::grouped_mm_fallback_backward"] = _product_gradients
