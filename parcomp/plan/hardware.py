@@ -15,7 +15,7 @@ class Constants:
     gemm_tflops: float
     fp32_tflops: float
     attention_tflops: float
-    # For kernels="torch", which stands for the eager stacks of published runs, with the libraries of their day.
+    # For kernels="torch", which stands for published eager stacks, with the libraries of their day.
     eager_gemm_tflops: float
     eager_attention_tflops: float
     hbm_gb_per_s: float

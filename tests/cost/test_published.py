@@ -13,18 +13,12 @@ from benchmarks.published.pricing import price
 from benchmarks.published.runs import ABLATION, FOUNDRY, LENGTH, OTHERS, SCALING, read_runs
 from parcomp import ParcompError
 
-RUN = {
-    **{"model": "small", "hidden": 2048, "layers": 2, "heads": 16, "kv_heads": 16, "ffn": 8192, "vocab": 512},
-    **{"arch": "gpt", "gpu": "A100-80GB", "nodes": 2, "inter_node_gbps_per_node": 1600, "seq_len": 1024},
-    **{"micro_batch": 8, "grad_accum": 2, "shard_degree": 16, "tp": 1, "pp": 1, "cp": 1, "recompute": "full"},
-    **{
-        "precision": "bf16",
-        "stack": "fsdp1-eager",
-        "metric": "tokens_per_s_per_gpu",
-        "value": 1e5,
-        "note": "",
-    },
-}
+COLUMNS = (
+    "model hidden layers heads kv_heads ffn vocab arch gpu nodes inter_node_gbps_per_node seq_len "
+    "micro_batch grad_accum shard_degree tp pp cp recompute precision stack metric value note"
+)
+VALUES = "small,2048,2,16,16,8192,512,gpt,A100-80GB,2,1600,1024,8,2,16,1,1,1,full,bf16,fsdp1-eager,"
+RUN = dict(zip(COLUMNS.split(), f"{VALUES}tokens_per_s_per_gpu,1e5,".split(","), strict=True))
 AWS = """table,model,nodes,seq_len,global_tokens,shard_degree,tp,offload,stack,tflops_per_gpu
 scaling,llama2-7b,16,4096,4194304,32,2,yes,smddp+hybrid+te,100
 ablation,llama2-7b,64,4096,4194304,,,,nccl+full-shard,90

@@ -142,7 +142,7 @@ def test_fast_network_is_hidden_but_for_the_ends():
     # Nothing can hide the first gather, nor the last reduction.
     moving = [x for x in intervals.values() if x.transfers]
     assert moving[0].exposed_s >= moving[0].transfers[0].alone_s
-    assert moving[-1].exposed_s >= moving[-1].transfers[0].alone_s
+    assert moving[-1].exposed_s == pytest.approx(moving[-1].transfers[0].alone_s)
 
 
 def test_transfers_carry_each_units_bytes():
