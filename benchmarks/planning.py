@@ -67,7 +67,9 @@ def measure(task: Callable[[Any, Any], None], argument: Any, preset: str, layers
 
     def reading() -> Cost:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return Cost(time.perf_counter(), time.process_time(), peak / (2**20 if sys.platform == "darwin" else 2**10))
+        return Cost(
+            time.perf_counter(), time.process_time(), peak / (2**20 if sys.platform == "darwin" else 2**10)
+        )
 
     before = reading()
     task(model, argument)

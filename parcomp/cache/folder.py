@@ -20,7 +20,7 @@ VARIABLE, OFF = "PARCOMP_CACHE_DIR", "off"
 
 # The folder may hold other files too, and eviction leaves them alone.
 _OWN = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16}\.entry|\.py)(\.\w+\.tmp)?")
-_KINDS = ("traces", "programs", "code")
+_KINDS = ("traces", "choices", "code")
 # Each entry of a key that is tried costs a check of all that it depends on.
 _MOST_TRIED = 16
 
@@ -59,11 +59,13 @@ class Folder:
                 log.info("%s is damaged", path)
                 _remove(path)
 
-    def add(self, kind: str, key: str, entry: Any) -> None:
+    def add(self, kind: str, key: str, entry: Any) -> Path:
         """Equal entries get one name, so ranks that trace alike leave one file."""
         body = zlib.compress(json.dumps(entry, separators=(",", ":")).encode(), 1)
         checksum = _checksum(key, body)
-        self._write(self.root / kind / f"{key}-{checksum.hex()[:16]}.entry", checksum + body)
+        path = self.root / kind / f"{key}-{checksum.hex()[:16]}.entry"
+        self._write(path, checksum + body)
+        return path
 
     def show(self, source: str) -> Path | None:
         """A file that holds this code, for people and their tools. It is never run."""

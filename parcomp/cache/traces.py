@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -23,6 +24,14 @@ from parcomp.trace.signature import Call, Fixed, Returned
 
 Traced = tuple[Trace, Returned]
 Capture = Callable[[nn.Module, Call, torch.dtype, Around], Traced]
+
+# By the fake mode, which a trace shares with all that is made of it.
+_identities: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+
+
+def identity(trace: Trace) -> str | None:
+    """Equal in every process for traces of one entry. None for a trace that cannot be cached."""
+    return _identities.get(trace.symbols.mode)
 
 
 def cached(capture: Capture, model: nn.Module, call: Call, compute: torch.dtype) -> Traced:
@@ -60,7 +69,7 @@ def cached(capture: Capture, model: nn.Module, call: Call, compute: torch.dtype)
             "structure": encode_tree(returned.structure),
             "warnings": warned,
         }
-        folder.add("traces", key, entry)
+        _identities[trace.symbols.mode] = folder.add("traces", key, entry).name
     except Exception as error:
         log.info("%s is not cached: %s", title, _cause(error))
     return trace, returned
@@ -85,6 +94,7 @@ def _find(folder: Folder, key: str, call: Call, fingerprints: Fingerprints) -> t
             log.info("%s does not serve: %s", path.name, _cause(error))
         else:
             folder.mark_used(path)
+            _identities[traced[0].symbols.mode] = path.name
             return traced, entry["warnings"]
     return None
 
