@@ -90,7 +90,7 @@ def _remedies(study: Study, asked: Plan, outcome: Outcome) -> Iterator[Iterable[
 def _last_resorts(study: Study, outcome: Outcome) -> Iterator[Change]:
     """Everything at once, with more and more nodes."""
     plan = outcome.plan
-    free = dict.fromkeys(("shard", "tp", *_TUNED), "auto") | {"batch": 1, "accumulate": 1}
+    free: Change = dict.fromkeys(("shard", "tp", *_TUNED), "auto") | {"batch": 1, "accumulate": 1}
     free |= {"global_tokens": None} if plan.global_tokens else {}
     yield free
     yield from (free | {"nodes": nodes} for nodes in _more_nodes(study))
