@@ -68,14 +68,14 @@ function drawStreams() {
     Math.min(xOf(stop, width), LEFT + width),
   ];
   const fill = (style, [left, right], lane) => {
-    if (right > left) paint(pen, style, left, lane * LANE + 4, right - left - (right - left > 4), LANE - 8);
+    if (right > left) paint(pen, style, left, lane * LANE + 4, right - left - (right - left > 20), LANE - 8);
   };
   for (const bar of data.bars) {
     const [lane, [left, right]] = [data.streams.indexOf(bar.stream), extent(bar.start, bar.stop)];
     const kind = bar.stream === "compute" ? bar.phase : "communication";
     fill(TASK_COLOURS[kind], [left, right], lane);
     const waited = extent(Math.max(bar.start, bar.stop - bar.exposed), bar.stop);
-    fill(exposed, waited, lane);
+    fill(waited[1] - waited[0] > 3 ? exposed : EXPOSED, waited, lane);
     const room = Math.min(waited[0], right) - left - 8;
     if (room > 30) {
       const name = [bar.name, bar.name.split(" ")[0]].find((x) => pen.measureText(x).width < room);

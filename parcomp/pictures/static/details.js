@@ -22,7 +22,7 @@ function describePass(pass, segment, isSame) {
     .flatMap((box) => box.results);
   const totals = ["keep", "recompute", "offload"].map((placement) => {
     const bytes = sum(made.filter((x) => x.placement === placement).map((x) => x.bytes));
-    return bytes && html("p", {}, chip(placement), ` ${amount(bytes)} each time it runs`);
+    return bytes && html("p", {}, chip(placement), ` ${amount(bytes)} each run`);
   });
   byId("details").replaceChildren(
     html(
