@@ -17,7 +17,17 @@ from parcomp.pictures.words import layout_words, listing, printable, source_line
 from parcomp.plan.machine import Machine
 
 _SCRIPTS = ("elements", "layout", "shapes", "details", "graph", "charts", "code", "page")
-_SHOWN_FIELDS = ("shard", "tp", "batch", "seq_len", "accumulate", "recompute", "offload", "collectives")
+_SHOWN_FIELDS = (
+    "shard",
+    "tp",
+    "batch",
+    "seq_len",
+    "accumulate",
+    "recompute",
+    "offload",
+    "keep_gathered",
+    "collectives",
+)
 
 
 def render(passes: Mapping[str, Sequence[Snapshot]], estimate: Estimate, source: str, title: str) -> str:
