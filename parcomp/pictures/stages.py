@@ -141,6 +141,8 @@ class _Boxes:
     def _notes(self, launch: Launch, phase: Phase) -> Iterator[str]:
         if phase is Phase.BACKWARD and launch.node in self._segment.placements:
             yield "runs again in backward"
+        if (launch.kernel or "").startswith("linear_gated"):
+            yield "includes the GEMM before the gate, which runs in both passes"
         if launch.node in self._segment.overwriting:
             yield "writes over an argument"
         if launch.node in self._segment.deferred:

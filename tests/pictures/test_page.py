@@ -128,6 +128,7 @@ def test_without_stages_the_finished_graphs_are_drawn(show, llama):
     assert page.texts(".tag.offload") == ["offload"]
 
 
+@pytest.mark.slow
 def test_thousands_of_boxes_with_long_edges_are_drawn(show, llama):
     snapshot = llama[0].passes["fold"][1]
     call = next(box for box in snapshot.boxes if box.kind == "call")
