@@ -10,7 +10,8 @@ from scipy.sparse import coo_array
 
 Terms = Mapping[Any, float]
 # Nodes and not seconds, so that every rank gets the same answer.
-_LIMITS = {"node_limit": 2000, "mip_rel_gap": 1e-4}
+# Without presolve, since HiGHS prints to the process's stdout when undoing it loses precision.
+_OPTIONS = {"node_limit": 2000, "mip_rel_gap": 1e-4, "presolve": False}
 
 
 class IntegerProgram:
@@ -48,6 +49,6 @@ class IntegerProgram:
             constraints=constraints,
             integrality=self._is_whole,
             bounds=Bounds(0, self._most),
-            options=dict(_LIMITS),
+            options=dict(_OPTIONS),
         ).x
         return None if found is None else {x: round(found[i]) for x, i in columns.items() if found[i] > 0.5}

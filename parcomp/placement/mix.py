@@ -114,11 +114,9 @@ class _Mixer:
         for index, kind in enumerate(_kinds(program, job.plan, offloading)):
             groups[program.steps[index].segment, kind].append(index)
         self._groups = [(steps, self._options(*key, steps)) for key, steps in groups.items()]
-        self._host_room = math.inf
-        if offloading is Offloading.MAY:
-            state = sum(resident(program.storage, job.plan)[1].values())
-            room = max(0.0, budgets[1] - state) / job.plan.live_calls
-            self._host_room = room if room == math.inf else room // BLOCK * BLOCK
+        room = (budgets[1] - resident(program.storage, job.plan)[1].total()) / job.plan.live_calls
+        least = sum(len(steps) * min(x.offloaded for x in found) for steps, found in self._groups)
+        self._host_room = max(least, room if room == math.inf else room // BLOCK * BLOCK)
         self._seen: dict[Recipe, Placed] = {}
 
     def _options(self, segment: Segment, kind: Kind, steps: list[int]) -> list[Option]:
@@ -133,6 +131,8 @@ class _Mixer:
         budget = self._budgets[0]
         fastest = {index: found[0] for steps, found in self._groups for index in steps}
         most, over = self._evaluate([fastest[index] for index in sorted(fastest)])
+        if over.excess[1] > 0:
+            most, over = self._evaluate(self._choose(math.inf))
         if over.memory.peak <= AIM * budget:
             return over
         least, best = self._evaluate(self._choose(None))
@@ -184,7 +184,7 @@ class _Mixer:
         # One more variant has to earn its place in the generated code.
         counts = program.minimise(costs | {("used", name): 2e-3 for name in offers})
         if counts is None:
-            assert room is not None, "a step can always do without the host"
+            assert room is not None, "the host has room for the least that must go there"
             return self._choose(None)
         chosen: dict[int, Option] = {}
         for group, (steps, found) in enumerate(self._groups):

@@ -99,6 +99,11 @@ class _Search:
         self._values = [node for node in self._usual if node in needed]
         self._bytes = {x: job.bytes(val(x)) for x in self._values if self._usual[x] is KEEP}
         self._largest = max(self._bytes.values(), default=1) or 1
+        large = {x for x, size in self._bytes.items() if size >= self._largest * _SMALL and val(x).ndim}
+        self._can_go = large if kind.offloading is not Offloading.NEVER else set()
+        self._must_go = large if kind.offloading is Offloading.MUST else set()
+        if kind.policy is Policy.CHEAP:  # The planner chooses for all but the inputs.
+            self._must_go = self._must_go & set(segment.inputs) or self._must_go
         self._seconds = {
             x: launch_seconds(plain_launch(x), job)
             for x in self._values
@@ -146,11 +151,8 @@ class _Search:
             # The loss keeps its gradients. Running it again would be the whole of the head's work.
             yield from [RECOMPUTE] * (packet(node) is not ops.linear_cross_entropy)
             return
-        offloading = self._kind.offloading
-        can_go = offloading is not Offloading.NEVER and self._bytes[node] >= self._largest * _SMALL
-        can_go = can_go and val(node).ndim > 0
-        yield from [OFFLOAD] * can_go
-        yield from [KEEP] * (not can_go or offloading is Offloading.MAY)
+        yield from [OFFLOAD] * (node in self._can_go)
+        yield from [KEEP] * (node not in self._must_go)
         yield from [RECOMPUTE] * (self._kind.policy is Policy.CHEAP and node.op != "placeholder")
 
     def _formulate(self) -> IntegerProgram:

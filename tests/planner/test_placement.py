@@ -114,3 +114,11 @@ def test_the_budget_covers_the_optimizer_and_every_live_call():
     on_host = planned(recompute="full", offload="optimizer").placed.memory
     assert on_host.host["optimizer"] == usual.at_peak["optimizer"] and on_host.at_peak["optimizer"] == 0
     assert usual.at_peak["parameters"] <= on_host.host["gradients"] < 2 * usual.at_peak["parameters"]
+
+
+def test_asking_for_offload_sends_each_input_away_and_recomputes_no_more_than_it_must():
+    outcome = planned(offload="activations")
+    assert all(layer.offloaded == [layer.inputs[0]] for layer in layers(outcome)[:-1])
+    assert (
+        peak(outcome) < peak(planned()) and outcome.timeline.compute_s < 1.01 * planned().timeline.compute_s
+    )
