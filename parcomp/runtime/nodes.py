@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 def ranks_in_node() -> int | None:
     """How many ranks the launcher started on this machine, if it says."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(count) or None if count.isdecimal() else None
+    return int(count) if count.isdecimal() and int(count) > 0 else None
 
 
 def node_size(plan: Plan, world: int) -> int | None:

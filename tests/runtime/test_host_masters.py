@@ -3,13 +3,19 @@
 On CPU ranks the copies are the same as on a GPU, and only the pinning is missing.
 """
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 
 from parcomp.runtime.links import HostLink
+from parcomp.runtime.sharded import ShardedTensor
 from tests.models import ragged, tiny
 from tests.oracle import ADAMW, Trial, compare, gradients, no_sync, one_batch, whole
 from tests.ranks import on_ranks
+from tests.runtime.sharding import shard_flat
 from tests.runtime.small import small_pieces, twice
 from tests.training.plain_models import Branching, Gpt, Mlp, build, call
 from tests.training.watching import collectives
@@ -77,6 +83,18 @@ def test_in_bf16_the_gradients_have_the_bits_of_those_kept_on_the_device(reduce)
         twice(Mlp)(trial.model, trial.rank)
         found.append(gradients(trial.model))
     compare("gradients", *found, dict.fromkeys(found[0], 0))
+
+
+@on_ranks(2)
+def test_a_tensor_visits_the_device_of_its_group_in_parts():
+    want = torch.randn(11, 7)
+    (part,) = shard_flat([want], dist.group.WORLD)
+    # To torch, "cpu:0" is another device than "cpu".
+    tensor = ShardedTensor(part.local, replace(part.ownership, device=torch.device("cpu", 0)))
+    with mock.patch("parcomp.runtime.collectives._VISITING_BYTES", 128), collectives("all_reduce") as sent:
+        assert torch.equal(whole(tensor), want)
+    assert [x.nbytes for x in sent] == [128, 128, 52]
+    torch.testing.assert_close(torch.linalg.vector_norm(tensor), want.norm())
 
 
 def test_a_gradient_that_the_user_holds_is_not_written_again():

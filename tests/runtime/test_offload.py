@@ -1,6 +1,7 @@
 """Saved values come back from the host as they left, in memory that is reused."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from parcomp.runtime import pinned
 from parcomp.runtime.offload import Offload
 from parcomp.runtime.pinned import BlockPool, blocks_for
 from parcomp.runtime.streams import SideStream
+from tests.oracle import Trial, backward_through
+from tests.runtime.small import offloading_everything
+from tests.training.plain_models import Mlp, build, call, draw
 
 CPU = torch.device("cpu")
 
@@ -96,3 +100,29 @@ def test_live_calls_keep_their_own_values_and_a_forgotten_one_gives_its_blocks_b
     for host, n in zip(hosts, (0, 2), strict=True):
         bring_back(host)
         assert torch.equal(lists[n][0], torch.full((3000,), float(n)))
+
+
+@offloading_everything()
+def test_a_call_gives_its_blocks_back_however_it_ends():
+    def two_live_calls(model, rank):
+        backward_through([model(*draw(Mlp, seed, rows=3 + seed)) for seed in range(2)])
+
+    trial = Trial(build(Mlp), offload="activations")
+    trial.check(two_live_calls)
+    model, pool = trial.model, trial.model.forward._shards.host_blocks
+    assert len(pool.free) == 2
+
+    output = model(*draw(Mlp, 0))
+    assert len(pool.free) == 1
+    del output
+    assert len(pool.free) == 2
+
+    for method in ("drop", "wait"):
+        with (
+            mock.patch.object(Offload, method, side_effect=MemoryError),
+            pytest.raises(MemoryError) as raised,
+        ):
+            call(Mlp)(model, 0)
+        assert raised.tb and len(pool.free) == 2
+    trial.check(two_live_calls)
+    assert pool.nbytes == 2 * pinned.BLOCK
