@@ -13,7 +13,6 @@ from parcomp.plan import Plan
 from parcomp.runtime.agreement import together
 from parcomp.runtime.collectives import Group
 from parcomp.runtime.nodes import Tiling, node_size, tiling
-from parcomp.runtime.nodes import ranks_in_node as ranks_in_node
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], Group]]
