@@ -6,12 +6,20 @@ import sys
 
 import typer
 
+from parcomp.cli.code import code
+from parcomp.cli.diff import diff
 from parcomp.cli.exits import with_exit_codes
+from parcomp.cli.explain import explain
 from parcomp.cli.graph import graph
-from parcomp.cli.plan_flags import with_plan
+from parcomp.cli.plan_flags import with_flags, with_plan
+from parcomp.cli.search import search
 from parcomp.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(with_exit_codes(with_plan(explain)))
+app.command()(with_exit_codes(with_flags(search)))
+app.command()(with_exit_codes(with_flags(diff)))
+app.command()(with_exit_codes(with_plan(code)))
 app.command()(with_exit_codes(with_plan(graph)))
 app.command()(with_exit_codes(with_plan(verify)))
 

@@ -7,56 +7,105 @@ import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import typer
 
+from parcomp.cli.terminal import say
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
 
 _PANEL = "Plan fields, which override the file"
+_COUNTS_TOKENS = ("seq_len", "global_tokens")
+
+PlanFile = Annotated[
+    str | None, typer.Argument(metavar="PLAN_FILE", help="A plan in TOML, YAML or JSON.", show_default=False)
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """The plan fields that a command line sets. A mapping is given as its entries."""
+
+    values: Mapping[str, Any]
+
+    def over(self, path: str | None) -> Plan:
+        plan = Plan() if path is None else Plan.load(path)
+        changes = dict(self.values)
+        for name, entries in self.values.items():
+            if isinstance(entries, dict):
+                kept = {key: x for key, x in dict(getattr(plan, name) or {}).items() if key not in entries}
+                changes[name] = kept | entries
+        return dataclasses.replace(plan, **changes)
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `flags` parameter with a flag for each field."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        texts = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Plan)}
+        values = {name: _value(name, text) for name, text in texts.items() if text not in (None, [])}
+        command(flags=Flags(values), **arguments)
+
+    own = [x for name, x in inspect.signature(command).parameters.items() if name != "flags"]
+    return _declare(run, [*own, *map(_flag, dataclasses.fields(Plan))])
 
 
 def with_plan(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces the command's `plan` parameter with the file, and adds the flags."""
 
     @functools.wraps(command)
-    def run(*, plan_file: str | None, **arguments: Any) -> None:
-        flags = {field.name: arguments.pop(field.name) for field in dataclasses.fields(Plan)}
-        command(plan=read_plan(plan_file, flags), **arguments)
+    def run(*, plan_file: str | None, flags: Flags, **arguments: Any) -> None:
+        command(plan=flags.over(plan_file), **arguments)
 
-    file = typer.Argument(metavar="PLAN_FILE", help="A plan in TOML, YAML or JSON.", show_default=False)
-    parameters = [
-        _parameter("plan_file", Annotated[str | None, file]) if name == "plan" else own
-        for name, own in inspect.signature(command).parameters.items()
-    ]
-    parameters += map(_flag, dataclasses.fields(Plan))
+    own = inspect.signature(command).parameters.values()
+    return with_flags(
+        _declare(run, [_parameter("plan_file", PlanFile) if x.name == "plan" else x for x in own])
+    )
+
+
+def _declare(run: Callable[..., None], parameters: list[inspect.Parameter]) -> Callable[..., None]:
     # typer reads both of these.
     vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def read_plan(path: str | None, flags: Mapping[str, Any]) -> Plan:
-    plan = Plan() if path is None else Plan.load(path)
-    given = {name: text for name, text in flags.items() if text not in (None, [])}
-    return dataclasses.replace(plan, **{name: _value(plan, name, text) for name, text in given.items()})
-
-
 def plan_as_json(plan: Plan) -> dict[str, Any]:
     return plan.to_dict()
 
 
-def _value(plan: Plan, name: str, text: Any) -> Any:
+def _value(name: str, text: Any) -> Any:
     """What the text would mean in a file. `Plan` says what is wrong with anything else."""
     if isinstance(text, bool):
         return text
     if isinstance(text, list):
-        entries = _entries(name, text)
-        return {key: x for key, x in dict(getattr(plan, name) or {}).items() if key not in entries} | entries
-    if int in _kinds(name) and re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{1,30})*", text):
-        return int(text)
+        return _entries(name, text)
+    if int in _kinds(name) and (number := _whole(name, text)) is not None:
+        return number
     return None if text == "none" and types.NoneType in _kinds(name) else text
+
+
+def _whole(name: str, text: str) -> int | None:
+    if re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{1,30}){0,9}|[1-9][0-9]{0,2}(,[0-9]{3}){1,9}", text):
+        return int(text.replace(",", ""))
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?[eE]\+?[0-9]{1,2}", text):
+        return int(Fraction(text)) if Fraction(text).denominator == 1 else None
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kKmM])(i?)", text)
+    if not found or name not in _COUNTS_TOKENS:
+        return None
+    power = 1 + "km".index(found[2].lower())
+    binary, decimal = (Fraction(found[1]) * base**power for base in (1024, 1000))
+    given, otherwise = f"{_spelling(name)} {text}", f"{round(decimal):_}"
+    if binary.denominator != 1:
+        raise PlanError(
+            f"{given} is no whole number in powers of 1024. Write it out: {round(binary):_} or {otherwise}."
+        )
+    if not found[3]:
+        say(f"{given} is read as {int(binary):_}. For powers of 1000, write {otherwise}.", "dim", stderr=True)
+    return int(binary)
 
 
 def _entries(name: str, texts: list[str]) -> dict[str, str]:

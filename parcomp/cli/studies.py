@@ -1,7 +1,10 @@
 """The one way from a command's MODEL and plan to the study that prices them."""
 
 import contextlib
+import ctypes
+import os
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,10 +15,24 @@ from parcomp.plan.machine import Machine
 if TYPE_CHECKING:
     from parcomp.report.inquiry import Inquiry
 
+_STDOUT, _STDERR = 1, 2
 
-def quietly() -> contextlib.AbstractContextManager[object]:
-    """A model may print whenever it is built or traced, and stdout is for the command's result alone."""
-    return contextlib.redirect_stdout(sys.stderr)
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps stdout for the command's result. A model may print, and so does HiGHS, from C."""
+    sys.stdout.flush()
+    kept = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, _STDOUT)
+        os.close(kept)
 
 
 def check_early(plan: Plan) -> None:
@@ -30,11 +47,19 @@ def study_model(name: str, plan: Plan, *, open_batch: bool = False) -> "Inquiry"
 
     Call it, and use the result, inside `quietly()`: another size can need another trace.
     """
-    check_early(plan)
+    return study_plans(name, [plan], open_batch=open_batch)[0]
+
+
+def study_plans(name: str, plans: list[Plan], *, open_batch: bool = False) -> "list[Inquiry]":
+    """With one trace, where the plans allow."""
+    for plan in plans:
+        check_early(plan)
     notes: list[str] = []
     model, example = resolve_model(name, notes.append).weightless()
 
     from parcomp.report.inquiry import inquire
 
-    inquiry = inquire(model, plan, example, open_batch=open_batch)
-    return replace(inquiry, notes=(*notes, *inquiry.notes))
+    found: list[Inquiry] = []
+    for plan in plans:
+        found.append(inquire(model, plan, example, open_batch=open_batch, after=found[-1] if found else None))
+    return [replace(inquiry, notes=(*notes, *inquiry.notes)) for inquiry in found]

@@ -1,12 +1,20 @@
 """Puts a report together."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from parcomp.example import Arguments
 from parcomp.plan import Plan
+from parcomp.plan.resolution import settled
+from parcomp.planner.advice import advise
 from parcomp.planner.study import Outcome
-from parcomp.report.data import Report
+from parcomp.report.activations import segments
+from parcomp.report.buffers import largest_buffers
+from parcomp.report.collectives import collectives
+from parcomp.report.data import Report, Suggestion, Weight
 from parcomp.report.inquiry import Inquiry, inquire
+from parcomp.report.naming import name_segments
 
 
 def explain(model: nn.Module, plan: Plan | None = None, *, example: Arguments | None = None) -> Report:
@@ -20,13 +28,83 @@ def explain(model: nn.Module, plan: Plan | None = None, *, example: Arguments | 
 
 
 def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> Report:
+    plan, timeline, memory, job = outcome.plan, outcome.timeline, outcome.placed.memory, outcome.job
+    program, parameters = outcome.placed.schedule.program, list(inquiry.model.parameters())
+    named, calls = name_segments(program), plan.accumulate
+    tflops = calls * timeline.model_flops / timeline.step_s / 1e12
     return Report(
-        plan=outcome.plan,
-        parameters=sum(p.numel() for p in inquiry.model.parameters()),
+        architecture=type(inquiry.model).__name__,
+        parameters=sum(p.numel() for p in parameters),
+        trained_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+        plan=plan,
+        gpu=job.cluster.gpu,
+        gpus=job.world,
+        nodes=-(-job.world // job.cluster.gpus_per_node),
+        inputs=_inputs(outcome),
         fits=outcome.fits,
-        peak_bytes=outcome.placed.memory.peak,
-        step_s=outcome.timeline.step_s,
+        peak_bytes=memory.peak,
+        budget_bytes=int(outcome.placed.budgets[0]),
+        peak_at=memory.peak_at,
+        memory=dict(memory.at_peak),
+        host_peak_bytes=memory.host_peak,
+        host_budget_bytes=int(outcome.placed.budgets[1]),
+        host_memory=dict(memory.host),
+        buffers=largest_buffers(outcome, named),
+        step_s=timeline.step_s,
+        compute_s=calls * timeline.compute_s,
+        exposed_comm_s=timeline.exposed_comm_s,
+        slowdown_s=calls * timeline.slowdown_s,
+        launch_s=calls * timeline.issuing_s,
+        optimizer_s=timeline.optimizer_s,
+        tokens_per_step=outcome.tokens * calls * job.world // settled(plan.tp),
         tokens_per_s_per_gpu=outcome.tokens_per_s_per_gpu,
-        exposed_comm_s=outcome.timeline.exposed_comm_s,
+        tflops_per_gpu=tflops,
+        mfu=tflops / job.cluster.constants.peak_tflops,
+        collectives=collectives(outcome),
+        segments=segments(outcome, named),
+        weights=_weights(inquiry.model, outcome),
+        tensor_parallelism=program.report,
+        advice=_advice(inquiry, outcome) if with_advice else (),
         notes=inquiry.notes,
+    )
+
+
+def _inputs(outcome: Outcome) -> dict[str, tuple[int, ...]]:
+    names = outcome.call.tensor_names
+    return {
+        name if names.count(name) == 1 else f"{name}[{names[:index].count(name)}]": tuple(shape)
+        for index, (name, shape) in enumerate(zip(names, outcome.call.shapes, strict=True))
+    }
+
+
+def _weights(model: nn.Module, outcome: Outcome) -> tuple[Weight, ...]:
+    """In the model's order."""
+    shard, storage = settled(outcome.plan.shard), outcome.placed.schedule.program.storage
+    found = {
+        slot.name: Weight(
+            name=slot.name,
+            shape=slot.whole_shape,
+            trained=trained,
+            tp_dim=slot.split.dim if slot.split else None,
+            tp_shape=slot.shape,
+            shard=shard,
+            replicas=outcome.job.world // (shard * storage.tp),
+        )
+        for _, trained, slot in storage.slots()
+    }
+    return tuple(found[name] for name, _ in model.named_parameters())
+
+
+def _advice(inquiry: Inquiry, outcome: Outcome) -> tuple[Suggestion, ...]:
+    asked = inquiry.asked
+    if asked.batch is None and asked.global_tokens is None:  # A search may have chosen one.
+        asked = replace(asked, batch=outcome.plan.batch)
+    return tuple(
+        Suggestion(
+            change=advice.change,
+            peak_bytes=advice.outcome.placed.memory.peak,
+            step_s=advice.outcome.timeline.step_s,
+            tokens_per_s_per_gpu=advice.outcome.tokens_per_s_per_gpu,
+        )
+        for advice in advise(inquiry.study, asked, outcome)
     )

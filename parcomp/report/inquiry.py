@@ -9,10 +9,13 @@ import torch
 from torch import nn
 
 from parcomp.api import check_arguments
+from parcomp.codegen.module import emit
+from parcomp.dispatch import check_limits
 from parcomp.errors import ParcompError
 from parcomp.example import Arguments
-from parcomp.plan import Plan
-from parcomp.planner.search import best
+from parcomp.plan import Plan, resolve
+from parcomp.plan.machine import Machine
+from parcomp.planner.search import Progress, best, search
 from parcomp.planner.study import Outcome, Study
 from parcomp.trace import huggingface
 from parcomp.trace.skeleton import Installed, skeleton
@@ -27,6 +30,7 @@ class Inquiry:
     study: Study
     asked: Plan  # the user's plan, with the sizes that were assumed
     notes: tuple[str, ...]
+    has_example: bool = False  # of the user's
 
     @property
     def model(self) -> nn.Module:
@@ -42,18 +46,39 @@ class Inquiry:
         """That of the outcome's generated code."""
         return title(self.model, self.outcome.call, self.outcome.plan)
 
+    def code(self) -> str:
+        """The module that rank 0 would run on a GPU."""
+        return emit(self.study.schedule(self.outcome), self.title, "cuda")
+
+    def ranking(self, progress: Progress | None = None) -> list[Outcome]:
+        """The plans that fit, the fastest first, or else the nearest misses."""
+        found, call = search(self.study, self.asked, progress, batches=True), self.study.example.call
+        if self.has_example and call.main is not None:
+            # `compile` would refuse the example under a smaller batch.
+            rows = call.tensors[call.main].shape[0]
+            found = [x for x in found if (x.plan.batch or rows) >= rows] or search(self.study, self.asked)
+        return [outcome for outcome in found if outcome.fits] or found
+
 
 def inquire(
-    model: nn.Module, plan: Plan, example: Arguments | None = None, *, open_batch: bool = False
+    model: nn.Module,
+    plan: Plan,
+    example: Arguments | None = None,
+    *,
+    open_batch: bool = False,
+    after: Inquiry | None = None,
 ) -> Inquiry:
-    """With `open_batch`, none is assumed, since a search will try several. The model is left as it was."""
+    """With `open_batch`, none is assumed, since a search will try several. The model is left as it was.
+
+    The trace of `after`, an inquiry about the same model and example, is used again if the plan allows.
+    """
     if not isinstance(model, nn.Module):
         raise ParcompError(f"explain takes a torch.nn.Module, not a {type(model).__name__}")
     notes: list[str] = []
-    model = _for_training(model, notes)
+    model = _as_before_compile(model)
     check_arguments(model, plan, example, None, None)
     asked = plan if example is not None else _with_sizes(model, plan, open_batch, notes)
-    traced = asked
+    traced, is_given = asked, example is not None
     if example is None:
         # Only a plan with sizes gets a training call guessed for it.
         traced = replace(asked, batch=2) if asked.batch is None and asked.global_tokens is None else asked
@@ -61,22 +86,31 @@ def inquire(
             example = huggingface.guessed_example(model, min(asked.batch or 1, 2), asked.seq_len or 8)
             notes += [f"No example is given: assuming {_described(example)}."] if example else []
     notes += _beyond_positions(model, asked.seq_len)
-    return Inquiry(Study.offline(model, traced, example), asked, tuple(notes))
+    if after is None or _traced_fields(after.asked) != _traced_fields(asked):
+        study = Study.offline(model, traced, example)
+    else:
+        study = after.study.on(Machine.described(asked))
+        if is_given:
+            check_limits(study.example.call, asked)
+    if not model.training:
+        mode = "as after model.train()" if study.model.training else "in that mode too"
+        notes.append(f"The model is in eval mode. These figures are for training, {mode}.")
+    return Inquiry(study, asked, tuple(notes), is_given)
 
 
-def _for_training(model: nn.Module, notes: list[str]) -> nn.Module:
-    """The model itself where it can be, since a copy of a large one takes a while."""
+def _traced_fields(plan: Plan) -> Plan:
+    own = Plan(precision=plan.precision, kernels=plan.kernels, keep_logits=plan.keep_logits, split=plan.split)
+    return resolve(own, world=1, on_gpu=True)
+
+
+def _as_before_compile(model: nn.Module) -> nn.Module:
+    """A copy on meta of one that is compiled or partly on meta. Another is not worth the time of a copy."""
     is_compiled = isinstance(vars(model).get("forward"), Installed)
-    if model.training and not is_compiled and len({p.is_meta for p in model.parameters()}) < 2:
+    is_mixed = len({p.is_meta for p in model.parameters()}) > 1
+    if not (is_compiled or is_mixed) or any(map(nn.parameter.is_lazy, model.parameters())):
         return model
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        return model  # to be refused
     with torch.inference_mode(False):
-        copy = skeleton(model, lambda x, _: torch.empty(x.shape, dtype=x.dtype, device="meta"))
-    if not model.training:  # Otherwise, a part in eval mode is so on purpose.
-        notes.append("The model is in eval mode: these figures are for training, as after model.train().")
-        copy.train()
-    return copy
+        return skeleton(model, lambda x, _: torch.empty(x.shape, dtype=x.dtype, device="meta"))
 
 
 def _with_sizes(model: nn.Module, plan: Plan, open_batch: bool, notes: list[str]) -> Plan:
