@@ -1,8 +1,7 @@
 """`parcomp verify`: its flags, and its report as text and as JSON."""
 
-import contextlib
 import math
-import sys
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,9 +10,10 @@ import typer
 from parcomp.cli.exits import FAILED, stop
 from parcomp.cli.models import ModelArgument, resolve_model
 from parcomp.cli.plan_flags import plan_as_json
+from parcomp.cli.studies import quietly
 from parcomp.cli.terminal import say, say_json
 from parcomp.plan import Plan
-from parcomp.verify.scale import fit_world
+from parcomp.verify.scale import OF_THE_JOB, fit_world
 
 if TYPE_CHECKING:
     from parcomp.verify.check import Report
@@ -49,15 +49,20 @@ def verify(
         notes.append(text)
         say(text, "dim", stderr=True)
 
-    plan, world = fit_world(plan, ranks, note)
-    with contextlib.redirect_stdout(sys.stderr):  # A model may print.
+    needs_planning = plan.tp == "auto" or any(getattr(plan, name) is not None for name in OF_THE_JOB)
+    # What is wrong with the plan is found before torch is imported.
+    fit_world(replace(plan, tp=1, global_tokens=None) if plan.tp == "auto" else plan, ranks, lambda _: None)
+    with quietly():
         source = resolve_model(model, note)
 
         from parcomp.verify.check import Machine, check, count_gpus
         from parcomp.verify.launch import RankFailure
+        from parcomp.verify.planning import as_planned
 
+        plan, is_tight = as_planned(source, plan, ranks, note) if needs_planning else (plan, False)
+        plan, world = fit_world(plan, ranks, note)
         try:
-            report = check(source, plan, Machine(world, count_gpus(device)), shrink, timeout, note)
+            report = check(source, plan, Machine(world, count_gpus(device)), shrink, timeout, note, is_tight)
         except RankFailure as failure:
             stop(FAILED, str(failure))
     if as_json:
@@ -71,7 +76,7 @@ def verify(
 def print_report(report: "Report") -> None:
     ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
     where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
-    shown = ("shard", "tp", "precision", "reduce", "recompute", "kernels")
+    shown = ("shard", "tp", "precision", "reduce", "recompute", "offload", "collectives", "kernels")
     say(f"{report.architecture}, {report.parameters:,} parameters, {where}", "bold")
     say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))
     if report.tensor_parallelism:

@@ -14,6 +14,7 @@ from parcomp.passes.arrange import arrange
 from parcomp.plan import Plan, resolve
 from parcomp.verify.cases import make_cases
 from parcomp.verify.launch import launch
+from parcomp.verify.planning import tighten
 from parcomp.verify.rank import Job, examine
 from parcomp.verify.reference import Reference, references
 from parcomp.verify.routing import use_every_expert
@@ -58,10 +59,22 @@ def count_gpus(device: str) -> int:
 
 
 def check(
-    source: Source, plan: Plan, machine: Machine, may_shrink: bool, timeout: float, note: Note
+    source: Source,
+    plan: Plan,
+    machine: Machine,
+    may_shrink: bool,
+    timeout: float,
+    note: Note,
+    is_tight: bool = False,
 ) -> Report:
-    """`plan` is one that `fit_world` has fitted to `machine.ranks`."""
+    """`plan` is one that `fit_world` has fitted to `machine.ranks`.
+
+    The real job `is_tight` if its budget makes it recompute values that it would otherwise keep.
+    """
     job, model = make_job(source, plan, machine, may_shrink, note)
+    if is_tight:
+        calls = [case[0][0] for case in job.cases.values()]
+        job = replace(job, plan=tighten(model, job.plan, calls, machine.ranks, note))
     findings = launch(functools.partial(examine, job), machine.ranks, machine.gpus, timeout)
     for warning in dict.fromkeys(warning for own in findings for warning in own.warnings):
         note(f"Warning: {warning}")

@@ -7,11 +7,15 @@ from typing import Any
 
 from parcomp.errors import PlanError
 from parcomp.plan import Plan, resolve
+from parcomp.plan.machine import Machine
+from parcomp.plan.resolution import divisors, settled
 
 Note = Callable[[str], None]
 
 _COMFORTABLE_RANKS = 8
 _MOST_RANKS_UNASKED = 16
+_TWO_LEVELS = 4  # the fewest ranks of a shard group that make several nodes of several
+OF_THE_JOB = ("cluster", "nodes", "memory", "host_memory")
 
 
 def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
@@ -23,8 +27,10 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
         raise PlanError(
             f"--ranks {ranks} is no multiple of {named[3:]}. Use --ranks {2 * others}, or omit it."
         )
+    has_levels = plan.collectives == "hierarchical" and _TWO_LEVELS * others <= (ranks or _MOST_RANKS_UNASKED)
+    least = _TWO_LEVELS if has_levels else 2
     if plan.shard == "auto":
-        shard = 2 if ranks is None or ranks // others % 2 == 0 else ranks // others
+        shard = least if ranks is None or ranks // others % least == 0 else ranks // others
         note(f"shard is auto: checking shard={shard}.")
     else:
         shard = plan.shard
@@ -33,9 +39,12 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
             f"--ranks {ranks} is no multiple of shard={shard}{named}. "
             f"Add --shard {ranks // others}, or omit --ranks."
         )
+    has_replicas = (
+        plan.shard != "auto" and plan.nodes is not None and Machine.described(plan).world > shard * others
+    )
     plan = _without_global_tokens(replace(plan, shard=shard), shard * others, note)
-    if ranks is None and shard * others > _COMFORTABLE_RANKS:
-        fewer = min(shard, max(2, _COMFORTABLE_RANKS // others))
+    if ranks is None:
+        fewer = min(shard, max(least, _COMFORTABLE_RANKS // (others * (1 + has_replicas))))
         if fewer * others > _MOST_RANKS_UNASKED:
             raise PlanError(
                 f"shard={fewer}{named} needs {fewer * others} ranks on this machine. Lower a degree so that "
@@ -44,8 +53,13 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
             )
         if fewer < shard:
             note(f"shard={shard}{named} needs {shard * others} ranks: checking shard={fewer} instead.")
-        shard = fewer
-    return replace(plan, shard=shard), ranks or shard * others
+        shard, ranks = fewer, fewer * others
+        if has_replicas and 2 * ranks <= _COMFORTABLE_RANKS:
+            ranks *= 2
+            note("The job has replicas: checking 2.")
+        elif has_replicas:
+            note(f"The job's replicas are not checked. Add --shard {shard} --ranks {2 * ranks} for that.")
+    return _on_one_machine(replace(plan, shard=shard), ranks, others, note), ranks
 
 
 def _without_global_tokens(plan: Plan, smallest_world: int, note: Note) -> Plan:
@@ -56,15 +70,34 @@ def _without_global_tokens(plan: Plan, smallest_world: int, note: Note) -> Plan:
     return replace(plan, global_tokens=None)
 
 
-def fit_layers(plan: Plan, layers: int, kept: int, note: Note) -> Plan:
-    """Recomputes about the same share of the `kept` layers: none of none, all of all, and else some."""
-    if not isinstance(plan.recompute, int) or kept == layers:
+def _on_one_machine(plan: Plan, ranks: int, others: int, note: Note) -> Plan:
+    """Without the real job's hardware. Hierarchical collectives get nodes that are groups of local ranks."""
+    if given := [name for name in OF_THE_JOB if getattr(plan, name) is not None]:
+        note(f"Left out, since they describe the real job: {', '.join(given)}.")
+    plan = replace(plan, cluster=None, nodes=None, memory=None, host_memory=None)
+    if plan.collectives != "hierarchical":
         return plan
-    count = round(plan.recompute * kept / layers)
-    if 0 < plan.recompute < layers:
-        count = max(1, min(count, kept - 1))
-    note(f"recompute={plan.recompute} of {layers} layers: checking recompute={count} of {kept}.")
-    return replace(plan, recompute=count)
+    shard = settled(plan.shard)
+    if len(divisors(shard)) < 3:
+        note(f"shard={shard} cannot lie on several nodes of several ranks, so its collectives are flat.")
+        return replace(plan, nodes=1)
+    node = divisors(shard)[-2] * others
+    note(f"collectives=hierarchical: the ranks play {ranks // node} nodes of {node}.")
+    return replace(plan, nodes=ranks // node)
+
+
+def fit_layers(plan: Plan, layers: int, kept: int, note: Note) -> Plan:
+    """A count of layers stays about the same share of the `kept`: none of none, all of all, and else some."""
+    changes: dict[str, Any] = {}
+    for name in ("recompute", "keep_gathered") if kept != layers else ():
+        if isinstance(asked := getattr(plan, name), int) and asked:
+            count = round(asked * kept / layers)
+            changes[name] = max(1, min(count, kept - 1)) if asked < layers else count
+            note(f"{name}={asked} of {layers} layers: checking {name}={changes[name]} of {kept}.")
+    if plan.offload != "none" and 0 < kept < plan.offload_horizon <= layers:
+        changes["offload_horizon"] = kept
+        note(f"offload_horizon={plan.offload_horizon} would leave nothing to offload: checking {kept}.")
+    return replace(plan, **changes)
 
 
 def fit_split(plan: Plan, modules: Collection[str], kept: Collection[str], note: Note) -> Plan:

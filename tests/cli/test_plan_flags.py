@@ -63,3 +63,33 @@ def test_new_fields_become_flags_and_mappings_merge(monkeypatch):
         plan_from("--marks", "x")
     with pytest.raises(PlanError, match="'x' twice"):
         plan_from("--marks", "x=a", "--marks", "x=b")
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("4M", 2**22),
+        ("4Mi", 2**22),
+        ("0.5m", 2**19),
+        ("32k", 2**15),
+        ("4,194,304", 2**22),
+        ("4e6", 4_000_000),
+    ],
+)
+def test_large_numbers_are_read_as_people_type_them(text, tokens):
+    assert plan_from("--global-tokens", text).global_tokens == tokens
+
+
+def test_a_number_that_could_mean_two_things_is_spelled_out(capsys):
+    plan_flags._value("global_tokens", "4M")
+    assert "read as 4_194_304. For powers of 1000, write 4_000_000" in capsys.readouterr().err
+    with pytest.raises(PlanError, match="4_404_019 or 4_200_000"):
+        plan_from("--global-tokens", "4.2M")
+    for flag, text in (
+        ("--nodes", "1k"),
+        ("--seq-len", "4,09"),
+        ("--seq-len", "4.096"),
+        ("--batch", "1.5e0"),
+    ):
+        with pytest.raises(PlanError, match="is not valid"):
+            plan_from(flag, text)

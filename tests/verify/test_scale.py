@@ -66,3 +66,23 @@ def test_only_patterns_for_removed_layers_are_left_out():
     notes = []
     fitted = fit_split(plan, ["layers.0.mlp", "layers.9.mlp"], ["layers.0.mlp"], notes.append)
     assert list(fitted.split) == ["*.0.mlp", "misspelt"] and "'*.9.mlp' is left out" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("plan", "shard", "ranks", "nodes", "said"),
+    [
+        ({"shard": 64}, 4, 8, 4, "has replicas: checking 2"),
+        ({"shard": 64, "tp": 2}, 4, 8, 2, "replicas are not checked. Add --shard 4 --ranks 16"),
+        ({"shard": 1024}, 8, 8, 2, "the ranks play 2 nodes of 4"),
+        ({"shard": 128, "tp": 8}, 2, 16, 1, "its collectives are flat"),
+    ],
+)
+def test_a_hierarchical_job_keeps_its_levels_on_one_machine(plan, shard, ranks, nodes, said):
+    notes, job = [], Plan(collectives="hierarchical", cluster="p5", nodes=128, memory="70GiB", **plan)
+    fitted = Plan(**plan | {"shard": shard}, collectives="hierarchical", nodes=nodes)
+    assert fit_world(job, None, notes.append) == (fitted, ranks)
+    assert said in " ".join(notes) and "the real job: cluster, nodes, memory" in " ".join(notes)
+
+
+def test_gathered_layers_and_the_horizon_are_scaled_to_the_layers_that_are_left():
+    assert fit_layers(Plan(keep_gathered=10, offload_horizon=6), 80, 2, print) == Plan(keep_gathered=1)
