@@ -18,6 +18,8 @@ from parcomp.verify.scale import Note
 from parcomp.verify.sources import Example, Source
 
 _CHOSEN = ("shard", "tp", "collectives", "keep_gathered", "prefetch", "gradient_buffers")
+# In a call this small the weights' buffers outweigh the activations, unless those are counted many times.
+_LIVE_CALLS = 16
 _SHARES = (0.3, 0.6, 0.1)  # of the way from the leanest placement's peak to the fastest's
 
 
@@ -50,7 +52,7 @@ def as_planned(source: Source, plan: Plan, ranks: int | None, note: Note) -> tup
 
 def tighten(model: nn.Module, plan: Plan, calls: Sequence[Example], ranks: int, note: Note) -> Plan:
     """With a budget that these calls meet only by recomputing. Of the calls, the last needs the most."""
-    plan = replace(plan, batch=None, seq_len=None)
+    plan = replace(plan, batch=None, seq_len=None, live_calls=max(plan.live_calls, _LIVE_CALLS))
     node = ranks // (plan.nodes or 1)
     machine = Machine(ranks, Cluster(gpus_per_node=node), node, on_gpu=False)
     study = Study.of(model, plan, calls[-1], machine)
@@ -63,7 +65,7 @@ def tighten(model: nn.Module, plan: Plan, calls: Sequence[Example], ranks: int, 
             budget = settled(outcome.plan.memory)
             note(
                 f"The job recomputes value by value to fit. So does this check, in {many(steps, 'step')}, "
-                f"under a memory of {spelled_size(budget)} and with no declared batch or seq_len."
+                f"under a memory of {spelled_size(budget)} for {plan.live_calls} live calls of any size."
             )
             return replace(plan, memory=budget)
     note("The job recomputes to fit, and no budget makes these small calls do so: checking recompute=full.")

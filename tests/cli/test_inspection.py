@@ -117,7 +117,7 @@ def test_code_is_what_a_real_compile_runs(ranks, tmp_path, is_llama):
     )
     Plan(cluster=parcomp.Cluster(gpus_per_node=2), precision="fp32", **sizes).save("roomy.toml")
     roomy = as_json(f"explain {name} roomy.toml")["peak_bytes"]
-    plan = f"roomy.toml --memory {int(0.85 * roomy)} --offload none"
+    plan = f"roomy.toml --memory {int(0.9 * roomy)} --offload none"
     found = as_json(f"code {name} {plan} -o module.py")
     Plan(**found["plan"]).save("plan.toml")
     real = ranks.run(2, code_that_runs, tmp_path / "plan.toml", make)[0]
