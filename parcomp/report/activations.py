@@ -84,7 +84,8 @@ class _Reasons:
             is_layer = self._outcome.placed.schedule.program.steps[self._named.steps[0]].layer is not None
             is_asked = is_layer or self._outcome.plan.recompute == "none"
             return self._said("recompute") if is_asked else "it is outside the layers"
-        if not any(map(any, self._outcome.placed.recipe)) and self._outcome.fits:
+        is_asked, recipe = must_offload(self._outcome.plan), self._outcome.placed.recipe
+        if self._outcome.fits and not any(x.recomputed or (x.offloaded and not is_asked) for x in recipe):
             return "there is room for it"
         return (
             "other savings cost less per byte, and were enough"
@@ -104,7 +105,9 @@ class _Reasons:
         return "needed to recompute another value"
 
     def _offloaded(self, node: Node) -> str:
-        if must_offload(self._outcome.plan):
+        if must_offload(self._outcome.plan) and (
+            node.op == "placeholder" or self._policy is not Policy.CHEAP
+        ):
             return self._said("offload")
         return "its copy hides behind compute" if self._copies_hide else "worth the wait for its copy"
 
