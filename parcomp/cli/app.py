@@ -6,12 +6,14 @@ import sys
 
 import typer
 
+from parcomp.cli.calibrate import calibrate
 from parcomp.cli.code import code
 from parcomp.cli.diff import diff
 from parcomp.cli.exits import with_exit_codes
 from parcomp.cli.explain import explain
 from parcomp.cli.graph import graph
 from parcomp.cli.plan_flags import with_flags, with_plan
+from parcomp.cli.rehearse import rehearse
 from parcomp.cli.search import search
 from parcomp.cli.verify import verify
 
@@ -22,6 +24,8 @@ app.command()(with_exit_codes(with_flags(diff)))
 app.command()(with_exit_codes(with_plan(code)))
 app.command()(with_exit_codes(with_plan(graph)))
 app.command()(with_exit_codes(with_plan(verify)))
+app.command()(with_exit_codes(with_plan(rehearse)))
+app.command()(with_exit_codes(calibrate))
 
 
 @app.callback()

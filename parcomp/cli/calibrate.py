@@ -1,0 +1,91 @@
+"""`parcomp calibrate`: its flags, and its report as text and as JSON."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from parcomp.cli.exits import FAILED, stop
+from parcomp.cli.measuring import Device, DeviceOption, stages
+from parcomp.cli.studies import quietly
+from parcomp.cli.terminal import say, say_json
+from parcomp.errors import ParcompError
+from parcomp.plan.cluster import cluster_of
+from parcomp.plan.files import SUFFIXES
+
+if TYPE_CHECKING:
+    from parcomp.measure.calibration import Calibration
+
+_LEGEND = {"given": "from --cluster", "assumed": "assumed: not measured"}
+
+
+def calibrate(
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FILE", help="The cluster file: TOML, YAML or JSON.")
+    ],
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="PRESET|FILE", help="Supplies what is not measured: the node and the network."),
+    ] = None,
+    device: DeviceOption = Device.CUDA,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Measure this machine and write a cluster file. Under torchrun, measure its collectives too."""
+    is_first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_first:
+        _check_writable(output)
+    given = None if cluster is None else cluster_of(cluster)
+
+    import torch
+
+    from parcomp.measure import calibration
+    from parcomp.measure.device import choose, name_of
+
+    choose(device)
+    try:
+        with quietly(), stages("Measuring", calibration.STAGES, is_first) as start:
+            found, world = calibration.calibrate(given, start)
+    except torch.OutOfMemoryError:
+        stop(FAILED, "out of memory. Calibrating needs about 6 GiB of an otherwise idle GPU.")
+    if not is_first:
+        return
+    found.cluster.save(output)
+    report = {"file": output, "device": name_of(world.device), "ranks": world.size, **_as_json(found)}
+    (say_json if as_json else _print_report)(report)
+
+
+def _check_writable(name: str) -> None:
+    path = Path(os.path.realpath(name))
+    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
+        raise ParcompError(f"{name} is no cluster file. Name one that ends in {', '.join(SUFFIXES)}.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ParcompError(f"{name} cannot be written: {error.strerror}.") from None
+
+
+def _as_json(found: "Calibration") -> dict[str, Any]:
+    samples = [
+        {"what": x.what, "measured_s": x.seconds, "predicted_s": x.predicted(found.cluster)}
+        for x in found.samples
+    ]
+    return {
+        "cluster": found.cluster.to_dict(),
+        "sources": found.sources,
+        "samples": samples,
+        "notes": found.notes,
+    }
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    say(f"{report['device']}, {report['ranks']} rank{'s' * (report['ranks'] > 1)}", "bold")
+    for name, value in report["cluster"].items():
+        source, shown = report["sources"][name], f"{value:g}" if isinstance(value, float) else str(value)
+        say(f"  {name:<26}{shown:>12}  {_LEGEND.get(source, source)}", "" if source == "measured" else "dim")
+    width = max(len(sample["what"]) for sample in report["samples"])
+    say(f"\n  {'':<{width}}  measured ms  by the model", "bold")
+    for x in report["samples"]:
+        say(f"  {x['what']:<{width}}  {1e3 * x['measured_s']:>11.4g}  {1e3 * x['predicted_s']:>12.4g}")
+    say("\n".join(["", *report["notes"], f"Wrote {report['file']}. Give it to a command as --cluster."]))
