@@ -29,6 +29,21 @@ class Case:
     contenders: tuple[Contender, ...]
     budget_gib: float | None = None
 
+    @property
+    def gpus_per_node(self) -> int:
+        return min(self.ranks, 8)
+
+    def plan_fields(self) -> dict[str, Any]:
+        """What the case fixes of parcomp's plan."""
+        return {
+            "nodes": self.ranks // self.gpus_per_node,
+            "shard": self.ranks,
+            "batch": self.batch,
+            "seq_len": self.length,
+            "precision": "bf16",
+            "memory": self.budget_gib and int(self.budget_gib * 2**30),
+        }
+
 
 def llama(
     vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **rest: Any
@@ -95,13 +110,13 @@ ONE_RANK = (
 ALL_RECOMPUTED = (parcomp("full"), compiled("full"), eager("full"))
 # 21 and 73 are the fewest recomputed layers with which the peer was seen to stay inside 38 GiB.
 BUDGET_7B = (
-    parcomp(21),
+    parcomp("auto"),
     compiled("none", "-budget", activation_budget=0.3),
     compiled(21, "-21"),
     compiled("full"),
     eager("full"),
 )
-BUDGET_70B = (parcomp(73), compiled(73, "-73"), compiled("full"))
+BUDGET_70B = (parcomp("auto"), compiled(73, "-73"), compiled("full"))
 
 CASES = {
     case.name: case

@@ -1,5 +1,6 @@
 """Builds one contender's training step and measures it. It changes its process, so each gets a new one."""
 
+import contextlib
 import gc
 import importlib.util
 import time
@@ -16,11 +17,15 @@ from benchmarks import peers
 from benchmarks.cases import Case, Contender
 from benchmarks.report import Result
 from benchmarks.weights import draw_weights, empty_llama, install
-from benchmarks.wire import Wire, by_parameter, by_rank, join_fake_world
+from benchmarks.wire import SeededWire, by_parameter, by_rank
+from parcomp.cost.detect import detect
+from parcomp.measure.wire import Wire, fake_world, standing_in
 
 #: The cold step, one with optimizer state in place, and one in which a CUDA graph is captured.
 WARM_UP = 3
 LEARNING_RATE = 1e-5
+# What is entered here lasts as long as the process.
+_FOR_GOOD = contextlib.ExitStack()
 
 
 def obstacle(contender: Contender, device: str) -> str | None:
@@ -32,12 +37,27 @@ def obstacle(contender: Contender, device: str) -> str | None:
     return None
 
 
+def plan_of(case: Case, contender: Contender, device: torch.device) -> parcomp.Plan:
+    """Sharded, it gathers as the peers do: flat, which the wire's layout needs, and again for backward."""
+    return parcomp.Plan(
+        **case.plan_fields(),
+        cluster=detect(device, case.gpus_per_node),
+        recompute=contender.recompute,
+        collectives="flat",
+        keep_gathered=0 if case.ranks > 1 else "auto",
+    )
+
+
 def build(case: Case, contender: Contender, device: torch.device) -> tuple[peers.Step, Wire | None]:
-    join_fake_world(case.ranks)
+    _FOR_GOOD.enter_context(fake_world(case.ranks))
     sharded = case.ranks > 1
     model = empty_llama(case.config)
     weights = draw_weights(model, device, repeat=sharded)
-    wire = Wire(weights, by_parameter if contender.engine == "parcomp" else by_rank) if sharded else None
+    wire = (
+        SeededWire(weights, by_parameter if contender.engine == "parcomp" else by_rank) if sharded else None
+    )
+    if wire:
+        _FOR_GOOD.enter_context(standing_in(wire))
 
     def loss_of(tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, labels=tokens).loss
@@ -48,7 +68,7 @@ def build(case: Case, contender: Contender, device: torch.device) -> tuple[peers
     elif contender.engine == "whole":
         forward = peers.whole_model_loss(install(model, weights))
     else:
-        plan = parcomp.Plan(shard=case.ranks, precision="bf16", recompute=contender.recompute)
+        plan = plan_of(case, contender, device)
         if sharded:
             parcomp.compile(model, plan, seed=0)
             with torch.no_grad():

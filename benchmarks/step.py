@@ -5,10 +5,8 @@ the device one at a time. Exits with 1 if one of them fails or their losses disa
 """
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -19,6 +17,7 @@ from typing import Any
 
 from benchmarks.cases import CASES, Case, Contender
 from benchmarks.report import Result, disagreements, table
+from benchmarks.worker import Failure, Worker
 
 
 def compete(case: Case, contender: Contender, args: argparse.Namespace, cache: str, pipe: Connection) -> None:
@@ -50,43 +49,14 @@ def compete(case: Case, contender: Contender, args: argparse.Namespace, cache: s
         print(measure.top_kernels(step, torch.device(args.device)), flush=True)
 
 
-class Entrant:
-    """The parent's end of one contender's process."""
-
+class Entrant(Worker):
     def __init__(self, case: Case, contender: Contender, args: argparse.Namespace, cache: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.name, self.cache, self.timeout = contender.name, cache, args.timeout
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=compete, args=(case, contender, args, cache, theirs))
-        self.process.start()
-        theirs.close()
-        self.failure: Result | None = None
+        super().__init__(compete, (case, contender, args, cache), args.timeout)
+        self.name, self.cache = contender.name, cache
 
-    def await_imports(self) -> None:
-        self.failure = self.receive()
-
-    def receive(self) -> Any:
-        """The process's next message, or a failed result if it dies or hangs first."""
-        try:
-            if self.pipe.poll(self.timeout):
-                return self.pipe.recv()
-            self.process.kill()
-            return Result(self.name, error=f"no answer within --timeout {self.timeout:g} s")
-        except (EOFError, ConnectionError):
-            self.process.join(10)
-            return Result(self.name, error=f"its process ended with code {self.process.exitcode}")
-
-    def run(self) -> Result:
-        if self.failure:
-            return self.failure
-        with contextlib.suppress(ConnectionError):  # `receive` reports a process that has died.
-            self.pipe.send("go")
-        return self.receive()
-
-    def close(self, patience: float) -> None:
-        self.process.join(patience)
-        self.process.kill()
-        self.process.join()
+    def result(self) -> Result:
+        answer = self.run()
+        return Result(self.name, error=answer.cause) if isinstance(answer, Failure) else answer
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
@@ -124,7 +94,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
 def run_case(case: Case, entrants: list[Entrant], json_file: Path | None, record: dict[str, Any]) -> bool:
     results: list[Result] = []
     for index, entrant in enumerate(entrants):
-        result = entrant.run()
+        result = entrant.result()
         if any(earlier.cache == entrant.cache for earlier in entrants[:index]):
             result.cold_s = None
         results.append(result)
@@ -161,7 +131,7 @@ def main() -> int:
                     entrants[case.name].append(Entrant(case, contender, args, cache))
             for case in cases:  # Nothing is timed while anyone is still importing.
                 for entrant in entrants[case.name]:
-                    entrant.await_imports()
+                    entrant.await_ready()
             record: dict[str, Any] = {}
             passed = [run_case(case, entrants[case.name], args.json, record) for case in cases]
         finally:

@@ -1,4 +1,4 @@
-"""One process plays rank 0 of a large world, and one local copy stands in for each collective.
+"""The stand-in wire on which contenders are compared: each collective costs every one of them the same copy.
 
 A gather copies a prebuilt bf16 source over its whole output. Each side's source holds the same weights in
 that side's own layout, so both compute with the same, realistic, values. Tiling the local shard would not
@@ -10,15 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp  # Also registers the fake backend.
 from torch import Tensor
+
+from parcomp.measure.wire import Wire
 
 #: Lays out the weights that are gathered together as the flat buffer that their gather produces.
 Layout = Callable[[Sequence[Tensor], int], Tensor]
-
-
-def join_fake_world(ranks: int) -> None:
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
 
 
 def by_rank(weights: Sequence[Tensor], ranks: int) -> Tensor:
@@ -33,9 +30,7 @@ def by_parameter(weights: Sequence[Tensor], ranks: int) -> Tensor:
     return torch.cat([weight.flatten() for weight in sorted(weights, key=lambda weight: -weight.dim())])
 
 
-class Wire:
-    """Replaces torch.distributed's all-gather and reduce-scatter for the rest of the process."""
-
+class SeededWire(Wire):
     def __init__(self, weights: dict[str, Tensor], layout: Layout) -> None:
         units = (("model.embed_tokens.",), ("model.layers.0.",), ("model.norm.", "lm_head."))
         self._unclaimed = [
@@ -43,23 +38,16 @@ class Wire:
             for unit in units
         ]
         self._sources: dict[int, Tensor] = {}
-        for name in ("all_gather_single", "all_gather_into_tensor"):
-            if hasattr(dist, name):
-                setattr(dist, name, self.all_gather)
-        for name in ("reduce_scatter_single", "reduce_scatter_tensor"):
-            if hasattr(dist, name):
-                setattr(dist, name, self.reduce_scatter)
 
     @property
     def nbytes(self) -> int:
-        """Memory that a real rank would not hold."""
         return sum(source.nbytes for source in (*self._sources.values(), *self._unclaimed))
 
     @torch.no_grad()
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> None:
         output, shard = output_tensor.view(-1), input_tensor.view(-1)
-        if output.dtype != torch.bfloat16:  # Not weights: every rank says what rank 0 says.
-            output.copy_(shard.repeat(len(output) // len(shard)))
+        if output.dtype != torch.bfloat16:  # not weights
+            super().all_gather(output, shard)
             return
         if len(output) not in self._sources:
             self._sources[len(output)] = self._claim(len(output), shard)

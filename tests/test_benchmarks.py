@@ -13,15 +13,16 @@ import torch
 from benchmarks.cases import CASES
 from benchmarks.curves import follows
 from benchmarks.peers import drop_causal_mask
+from benchmarks.rehearsal import faults
 from benchmarks.report import LOSS_GAP, Result, disagreements, table
 from benchmarks.weights import draw_weights, empty_llama, install
 
 ROOT = Path(__file__).parents[1]
 
 
-def step(*arguments):
+def benchmark(name, *arguments):
     return subprocess.run(
-        [sys.executable, "-m", "benchmarks.step", "--device", "cpu", *map(str, arguments)],
+        [sys.executable, "-m", f"benchmarks.{name}", "--device", "cpu", *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
@@ -39,7 +40,7 @@ def unmodified(case):
 @pytest.fixture(scope="module")
 def tiny_run(tmp_path_factory):
     file = tmp_path_factory.mktemp("step") / "step.json"
-    run = step("tiny", "tiny-sharded", "--only", "parcomp,fsdp2", "--json", file)
+    run = benchmark("step", "tiny", "tiny-sharded", "--only", "parcomp,fsdp2", "--json", file)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout, json.loads(file.read_text())
 
@@ -59,14 +60,14 @@ def test_one_rank_steps_train_the_model(tiny_run):
 
 
 def test_a_contender_that_hangs_is_reported_and_the_rest_still_get_their_turn():
-    run = step("tiny", "--only", "parcomp,fsdp2", "--timeout", "0.01")
+    run = benchmark("step", "tiny", "--only", "parcomp,fsdp2", "--timeout", "0.01")
     assert run.returncode == 1
     assert "parcomp: FAILED, no answer" in run.stdout
     assert "fsdp2: FAILED, no answer" in run.stdout
 
 
 def test_an_unknown_contender_is_refused_with_the_choices():
-    run = step("tiny", "--only", "fsdp3")
+    run = benchmark("step", "tiny", "--only", "fsdp3")
     assert run.returncode == 2
     assert "fsdp2-liger" in run.stderr
 
@@ -112,3 +113,27 @@ def test_ratios_are_against_the_best_and_the_leanest_peer_inside_the_budget():
 @pytest.mark.parametrize(("last", "verdict"), [(2.01, True), (2.1, False), (1.9, False), (math.nan, False)])
 def test_a_curve_follows_only_inside_its_bound(last, verdict):
     assert follows([3.0, last], [3.0, 2.0], "peer", [(0, 1, 0.01), (1, 2, 0.01)]) is verdict
+
+
+@pytest.mark.parametrize(
+    ("peak", "step", "count"), [(-0.029, 0.069, 0), (0.031, 0, 1), (0, -0.071, 1), (None, math.nan, 2)]
+)
+def test_a_rehearsal_passes_only_with_both_figures_inside_their_bounds(peak, step, count):
+    assert len(faults({"failure": None, "peak_error": peak, "step_error": step})) == count
+
+
+@pytest.mark.slow
+def test_rehearsals_are_resumed_and_a_cpu_cannot_pass(tmp_path):
+    first = benchmark("rehearsal", "tiny", "--out", tmp_path)
+    assert first.returncode == 1 and "tiny: FAILED, the peak was not measured" in first.stdout, first.stderr
+    before = json.loads((tmp_path / "rehearsal.json").read_text())
+    second = benchmark("rehearsal", "tiny", "tiny-sharded-no-offload", "--out", tmp_path)
+    rows = json.loads((tmp_path / "rehearsal.json").read_text())
+    assert "Wrote" in first.stdout and "Wrote" not in second.stdout and rows["tiny"] == before["tiny"]
+    row = rows["tiny-sharded-no-offload"]
+    assert (row["ok"], row["world"], row["plan"]["offload"], row["predicted"]["gpu"]) == (
+        True,
+        4,
+        "none",
+        "CPU",
+    )
