@@ -242,14 +242,15 @@ class _Walk:
             reducer: Any = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
-            self._add_opaque(value, strict)
+            reduced = None
+        if isinstance(reduced, tuple):
+            items = (list(x or ()) for x in reduced[3:5])
+            self._add_all("instance", (kind, *reduced[:3], *items), strict)
+        elif reduced and kind.__module__.partition(".")[0] in ("builtins", "numpy"):
+            self._add_all("named", (kind, reduced), strict)
         else:
-            given = (
-                (reduced,)
-                if isinstance(reduced, str)
-                else (*reduced[:3], *(list(x or ()) for x in reduced[3:5]))
-            )
-            self._add_all("instance", (kind, *given), strict)
+            # One that is copied by its name, as a communicator is, may still answer otherwise on each rank.
+            self._add_opaque(value, strict)
 
     def _add_opaque(self, value: Any, strict: bool) -> None:
         if strict:

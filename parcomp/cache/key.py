@@ -70,9 +70,15 @@ def _torch_state() -> object:
         *(torch.Tensor, torch, nn.functional),
         *(torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_default_device()),
         [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
-        *(torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled()),
+        *(torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled(), _matmul_precision()),
         *(cuda.flash_sdp_enabled(), cuda.math_sdp_enabled(), torch.backends.cudnn.enabled),
     )
+
+
+def _matmul_precision() -> str | None:
+    with contextlib.suppress(RuntimeError):  # torch will not say once its old and new switches are mixed.
+        return torch.get_float32_matmul_precision()
+    return None
 
 
 def _signature(call: Call) -> object:

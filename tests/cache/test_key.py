@@ -204,7 +204,15 @@ class Double(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad * 2)
 
 
+class Communicator:
+    def __reduce__(self):
+        return "WORLD"
+
+
+WORLD = Communicator()
+
 UNSEEN = {
+    "Communicator": lambda x: x * bool(WORLD),
     "time.time": lambda x: x * time.time(),
     "pathlib": lambda x: x * len(Path(__file__).read_text()),
     "builtins.eval": lambda x: x * eval("SCALE"),
