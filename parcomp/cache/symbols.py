@@ -50,7 +50,11 @@ def encode_symbols(symbols: Symbols) -> dict[str, Any]:
     if any(env.deferred_runtime_asserts.values()):
         raise Uncacheable("it makes assertions about sizes that are not known until it runs")
     return {
-        "dimensions": [[d.name, d.symbol.name, d.input, d.dim] for d in symbols.dimensions],
+        # First, since asking what a symbol equals shortens the chains of equalities among the conditions.
+        "dimensions": [
+            [d.name, d.symbol.name, d.input, d.dim, encode_expression(d.value.node.expr)]
+            for d in symbols.dimensions
+        ],
         "guards": [encode_expression(guard.expr) for guard in env.guards],
         "conditions": [encode_expression(condition) for condition in symbols.conditions()],
     }
@@ -68,9 +72,6 @@ class Sizes:
         for condition in map(self._expression, data["conditions"]):
             if condition.xreplace(sizes) is not sympy.true:
                 raise Misfit(f"it assumes {condition}")
-        self.assume(data)
-
-    def assume(self, data: dict[str, Any]) -> None:
         for guard in data["guards"]:
             self._env.evaluate_expr(self._expression(guard))
         found = encode_symbols(self.symbols)

@@ -81,6 +81,16 @@ def test_later_questions_are_answered_for_this_calls_sizes():
     assert not symbols.guard()(2, 10)
 
 
+class Sum(nn.Module):
+    def forward(self, x, y, z):
+        return x + y + z
+
+
+def test_an_entry_serves_where_sizes_equal_each_other_in_a_chain():
+    first, second = (traced(Sum(), *torch.zeros(3, rows, 5)) for rows in (2, 4))
+    assert second.hit and second.text == first.text
+
+
 class Mode(enum.Enum):
     FAST = 1
 
