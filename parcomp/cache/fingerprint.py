@@ -4,16 +4,10 @@ A function's globals are left out, since only those of the functions that ran ma
 """
 
 import collections
-import contextvars
 import copyreg
-import enum
-import functools
 import hashlib
-import logging
-import os
 import sys
 import types
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,12 +17,8 @@ import torch
 from parcomp.cache import purity
 from parcomp.cache.folder import Uncacheable
 from parcomp.cache.owners import Owner, owner, owner_of_class
+from parcomp.cache.parts import ATOMS, essence, patches, surface
 
-_ATOMS = frozenset((type(None), bool, int, float, complex, str, type(...), range, torch.dtype, torch.device))
-_NAMED = (
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType),
-)
 # What Python and torch note on a class, a module or a function for themselves.
 _INCIDENTAL = frozenset(
     (
@@ -45,7 +35,6 @@ _INCIDENTAL = frozenset(
         "_torchdynamo_wrapper_id",
     )
 )
-_MEMOISED = type(functools.cache(len))
 # Reading more than this would take longer than tracing.
 _MOST_OBJECTS, MOST_BYTES = 2_000_000, 2**26
 
@@ -115,32 +104,12 @@ class Fingerprints:
                 if is_class and (whose is not Owner.PLATFORM or holder is torch.Tensor):
                     walk.add((type(holder), holder.__bases__), False)
                 elif whose is not Owner.USER:
-                    members = _patches(members) if is_class else _surface(members)
+                    members = patches(members) if is_class else surface(members)
                 for name in sorted(members.keys() - _INCIDENTAL):
                     walk.parts.append(name)
                     walk.add(members[name], whose is Owner.USER)
             self._namespaces[id(holder)] = digest(walk.parts), walk.namespaces
         return self._namespaces[id(holder)]
-
-
-def _patches(members: dict[str, Any]) -> dict[str, Any]:
-    """The methods that others have put on one of the platform's classes."""
-    methods = {name: x.__wrapped__ if type(x) is _MEMOISED else x for name, x in members.items()}
-    functions = {name: x for name, x in methods.items() if type(x) is types.FunctionType}
-    return {name: x for name, x in functions.items() if owner(x.__globals__) is not Owner.PLATFORM}
-
-
-def _surface(members: dict[str, Any]) -> dict[str, Any]:
-    """What `getattr` on a library's module is likely to be after, and whatever the user has put there."""
-    found: dict[str, Any] = {}
-    for name, value in members.items():
-        if isinstance(value, types.FunctionType) and owner(value.__globals__) is not Owner.USER:
-            found[name] = value.__code__
-        elif isinstance(value, type) and owner_of_class(value) is not Owner.USER:
-            found[name] = value.__qualname__
-        elif not name.startswith("_") and (type(value) in _ATOMS or callable(value)):
-            found[name] = value
-    return found
 
 
 class _Walk:
@@ -155,7 +124,7 @@ class _Walk:
 
     def add(self, value: Any, strict: bool) -> None:
         kind, parts = type(value), self.parts
-        if kind in _ATOMS:
+        if kind in ATOMS:
             parts.append(repr(value))
         elif kind is bytes:
             parts.append(f"bytes {hashlib.sha256(value).hexdigest()}")
@@ -218,7 +187,7 @@ class _Walk:
             self._add_shared(name, [bound] if is_method or isinstance(bound, torch.Tensor) else [], strict)
         elif issubclass(kind, torch.Tensor):
             self._add_tensor(value, strict)
-        elif (contents := _contents(value)) is not None:
+        elif (contents := essence(value)) is not None:
             self._add_shared(kind.__name__, (kind, *contents), strict)
         else:
             self._add_instance(value, strict or owner_of_class(kind) is Owner.USER)
@@ -256,41 +225,3 @@ class _Walk:
         if strict:
             raise Uncacheable(f"it reaches a {type(value).__qualname__}, whose state cannot be read")
         self._add_all("opaque", [type(value)], strict)
-
-
-def _contents(value: Any) -> tuple[Any, ...] | None:
-    """What matters of the objects that `copy` cannot take apart, or that hold more than matters."""
-    kind = type(value)
-    if kind in _NAMED:
-        return (value.__qualname__,)
-    if issubclass(kind, staticmethod | classmethod):
-        return (value.__func__,)
-    if issubclass(kind, property):
-        return value.fget, value.fset, getattr(value, "__dict__", None)
-    if kind is functools.cached_property:
-        return (value.func,)
-    if kind is _MEMOISED:
-        if owner(getattr(value.__wrapped__, "__globals__", {"__name__": "builtins"})) is Owner.USER:
-            raise Uncacheable(f"{value.__qualname__} remembers its results, which cannot be read")
-        return (value.__wrapped__,)
-    if issubclass(kind, weakref.ref):
-        return (value(),)
-    if kind is contextvars.ContextVar:
-        return value.name, contextvars.copy_context().run(lambda: _current(value))
-    if issubclass(kind, enum.Enum):
-        return value.name, value.value
-    if issubclass(kind, logging.Logger) or value is os.environ:
-        return ()
-    # An operator is in the graph by name, and what is registered for it is looked up afresh.
-    if kind is torch.library.CustomOpDef or kind.__module__ in ("torch._ops", "typing", "types"):
-        return None if kind is types.SimpleNamespace else (repr(value),)
-    return (
-        (value.name, value.default) if kind.__module__ == "dataclasses" and kind.__name__ == "Field" else None
-    )
-
-
-def _current(variable: contextvars.ContextVar[Any]) -> list[Any]:
-    try:
-        return [variable.get()]
-    except LookupError:
-        return []

@@ -65,7 +65,8 @@ class Sizes:
 
     def __init__(self, data: dict[str, Any], call: Call) -> None:
         self.symbols = fresh_symbols(call)
-        self._env: Any = self.symbols.mode.shape_env
+        env: Any = self.symbols.mode.shape_env
+        self._env = env
         self._by_name = {d.symbol.name: d.symbol for d in self.symbols.dimensions}
         self._values: dict[str, Any] = {}
         sizes = {d.symbol: sympy.Integer(call.tensors[d.input].shape[d.dim]) for d in self.symbols.dimensions}
@@ -73,7 +74,7 @@ class Sizes:
             if condition.xreplace(sizes) is not sympy.true:
                 raise Misfit(f"it assumes {condition}")
         for guard in data["guards"]:
-            self._env.evaluate_expr(self._expression(guard))
+            env.evaluate_expr(self._expression(guard))
         found = encode_symbols(self.symbols)
         if (found["dimensions"], found["conditions"]) != (data["dimensions"], data["conditions"]):
             raise Misfit("its assumptions about sizes come out otherwise")
