@@ -45,14 +45,13 @@ def plot(priced: Sequence[Priced]) -> str:
         ),
     ]
     tables = {table: found for table in _COLOURS if (found := [x for x in priced if x.run.table == table])}
+    parts.append(_text(_LEFT + 14, _TOP + 22, "Mean error. Hollow runs are not in the fit."))
     for place, (table, found) in enumerate(tables.items()):
         for x in found:
             work = 6 * x.parameters * x.tokens / 1e12
             parts.append(_dot(_x(work / x.published_s), _y(work / x.predicted_s()), table))
-        mean, y = sum(abs(x.error()) for x in found) / len(found), _TOP + 22 + 20 * place
-        label = (
-            f"{table}: {len(found)} {'fitted' if table in FITTED else 'not fitted'}, mean error {mean:.1%}"
-        )
+        mean, y = sum(abs(x.error()) for x in found) / len(found), _TOP + 42 + 20 * place
+        label = f"{table} ({len(found)}): {mean:.1%}"
         parts += [_dot(_LEFT + 18, y - 4, table), _text(_LEFT + 30, y, label)]
     for place, line in enumerate(_CREDIT):
         parts.append(_text(_LEFT, _TOP + _SIDE + 66 + 15 * place, line, 'font-size="10.5" fill="#555555"'))

@@ -64,6 +64,16 @@ class Run:
 
 
 def read_runs(folder: Path) -> list[Run]:
+    try:
+        runs = _read(folder)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ParcompError(f"{folder} has a table that lacks a column or a value: {error}") from None
+    if missing := set(FITTED) - {run.table for run in runs}:
+        raise ParcompError(f"{folder} has no runs of {' or '.join(sorted(missing))}.")
+    return runs
+
+
+def _read(folder: Path) -> list[Run]:
     runs = [*_aws(list(rows(folder / "smp-p4d.csv"))), *map(_foundry, rows(folder / "llm-foundry.csv"))]
     others = (row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name))
     return runs + [_other(row) for row in others if _can_be_described(row)] + list(_own())

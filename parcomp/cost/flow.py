@@ -39,17 +39,14 @@ def run(stages: Sequence[Stage], followers: Sequence[Sequence[int]], earliest: S
                 due = min(due, earliest[index])
         ready = early
 
-        key = tuple([id(stages[index].load) for index in left])
-        if key not in known:
-            known[key] = stretches([stages[index].load for index in left])
-        passing, first = due - now, -1
-        for (index, seconds), stretch in zip(left.items(), known[key], strict=True):
-            if seconds * stretch <= passing:
-                passing, first = seconds * stretch, index
-        if passing > 0:
-            for index, stretch in zip(left, known[key], strict=True):
-                left[index] -= passing / stretch
-            now = due if first < 0 else now + passing
+        if len(left) == 1 and not early:  # Most often one runs alone, at full pace.
+            first, seconds = next(iter(left.items()))
+            now += max(seconds, 0.0)
+        else:
+            key = tuple([id(stages[index].load) for index in left])
+            if key not in known:
+                known[key] = stretches([stages[index].load for index in left])
+            first, now = _advance(left, known[key], now, due)
         if first >= 0:
             del left[first]
             stops[first] = now
@@ -59,6 +56,19 @@ def run(stages: Sequence[Stage], followers: Sequence[Sequence[int]], earliest: S
                     last_awaited[index] = first
                     ready.append(index)
     return Run(starts, stops, last_awaited)
+
+
+def _advance(left: dict[int, float], stretched: list[float], now: float, due: float) -> tuple[int, float]:
+    """Runs until a stage is done, or until `due`. Returns that stage or -1, and the time."""
+    passing, first = due - now, -1
+    for (index, seconds), stretch in zip(left.items(), stretched, strict=True):
+        if seconds * stretch <= passing:
+            passing, first = seconds * stretch, index
+    if passing <= 0:
+        return first, now
+    for index, stretch in zip(left, stretched, strict=True):
+        left[index] -= passing / stretch
+    return first, due if first < 0 else now + passing
 
 
 def stretches(loads: Sequence[Load]) -> list[float]:

@@ -74,7 +74,7 @@ class Cluster:
 
     @cached_property
     def constants(self) -> Constants:
-        given = {"network_latency_us": usual_latency_us(self.network_gbps)} | self.to_dict()
+        given: dict[str, Any] = {"network_latency_us": usual_latency_us(self.network_gbps), **self.to_dict()}
         # A rate that is given was measured with today's software, which runs under either kernels.
         given |= {
             f"eager_{name}": given[name] for name in ("gemm_tflops", "attention_tflops") if name in given

@@ -35,15 +35,15 @@ class Constants:
 _A100 = Constants(
     memory_gib=38,
     peak_tflops=312,
-    gemm_tflops=220,
+    gemm_tflops=221,
     fp32_tflops=18,
     attention_tflops=195,
-    eager_gemm_tflops=220,
+    eager_gemm_tflops=221,
     eager_attention_tflops=101,
     hbm_gb_per_s=1350,
     kernel_us=4,
     launch_us=50,
-    overlap_slowdown=0.3,
+    overlap_slowdown=0.28,
     nvlink_gb_per_s=203,
     nvlink_latency_us=8.6,
     network_latency_us=62,
@@ -59,12 +59,12 @@ _H100 = Constants(
     gemm_tflops=690,
     fp32_tflops=50,
     attention_tflops=530,
-    eager_gemm_tflops=590,
+    eager_gemm_tflops=584,
     eager_attention_tflops=182,
     hbm_gb_per_s=2900,
     kernel_us=4,
     launch_us=50,
-    overlap_slowdown=0.3,
+    overlap_slowdown=0.28,
     nvlink_gb_per_s=321,
     nvlink_latency_us=2.4,
     network_latency_us=7.7,
@@ -78,7 +78,7 @@ _H100 = Constants(
 # Each in the node that AWS rents it in.
 GPUS: Mapping[str, Constants] = {
     "A100-40GB": _A100,
-    "A100-80GB": replace(_A100, memory_gib=77, gemm_tflops=236, eager_gemm_tflops=236, hbm_gb_per_s=1770),
+    "A100-80GB": replace(_A100, memory_gib=77, gemm_tflops=237, eager_gemm_tflops=237, hbm_gb_per_s=1770),
     "H100-80GB": _H100,
     "H200-141GB": replace(
         _H100, memory_gib=137, hbm_gb_per_s=4150, host_link_gb_per_s=55, host_memory_gb_per_s=420

@@ -77,8 +77,9 @@ def test_missing_folder_is_named(tmp_path):
 
 def test_fit_finds_the_constants_that_made_the_runs(priced):
     true = {"gemm_tflops": 200, "attention_tflops": 150}
+    unchanged = {"overlap_slowdown": priced[0].outcome.job.cluster.constants.overlap_slowdown}
     found = fit.fit_gpus([published_at(x, x.predicted_s(true)) for x in priced])
-    assert fit.constants_for(priced[0], found) == pytest.approx(true | {"overlap_slowdown": 0.3}, rel=0.05)
+    assert fit.constants_for(priced[0], found) == pytest.approx(true | unchanged, rel=0.05)
 
 
 @pytest.mark.parametrize(("slower", "holds"), [(1.05, True), (1.07, False)])
