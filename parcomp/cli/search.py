@@ -42,13 +42,13 @@ def search(
 
         reports = [report_on(inquiry, x, with_advice=x is ranked[0] and not x.fits) for x in ranked[:top]]
     best = reports[0]
+    if output is not None and best.fits:
+        best.plan.save(output)
     if as_json:
         say_json([report.to_dict() for report in reports])
     else:
         say_page(ranking_text(reports, len(ranked)))
     if output is not None:
-        if best.fits:
-            best.plan.save(output)
         say(f"Wrote the best plan to {output}." if best.fits else f"{output} is not written.", stderr=True)
     if not best.fits:
         raise typer.Exit(FAILED)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from parcomp.cli.models import resolve_model
+from parcomp.errors import PlanError
 from parcomp.plan import Plan
 from parcomp.plan.machine import Machine
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from parcomp.report.inquiry import Inquiry
 
 _STDOUT, _STDERR = 1, 2
+# Far beyond any job, so these catch a slip of the hand before it overflows a tensor's size.
+_LARGEST = {"nodes": 2**20, "batch": 2**20, "seq_len": 2**25, "global_tokens": 2**36}
 
 
 @contextlib.contextmanager
@@ -37,6 +40,9 @@ def quietly() -> Iterator[None]:
 
 def check_early(plan: Plan) -> None:
     """Refuses what no model could run with, before torch is imported."""
+    for field, most in _LARGEST.items():
+        if (n := getattr(plan, field) or 0) > most:
+            raise PlanError(f"{field}={n} is more than can be priced. Use at most {most}.")
     if plan.tp == "auto" or plan.seq_len is None:
         plan = replace(plan, global_tokens=None)
     Machine.described(plan).resolve(replace(plan, tp=1) if plan.tp == "auto" else plan)

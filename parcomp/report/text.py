@@ -210,10 +210,10 @@ def _weights(page: Page, report: Report) -> None:
         return
     first, tp = report.weights[0], report.plan.tp
     page.heading("Parameters")
-    sliced = f"sliced over {first.shard} ranks, a layer at a time" if first.shard > 1 else "not sharded"
-    copies = f", in {first.replicas} replicas" * (first.replicas > 1)
-    parts = f"split over {tp} ranks as below, and each part is " * (tp != 1)
-    page.line(f"Each is {parts}{sliced}{copies}.")
+    ways = [f"split over {tp} tp ranks as below"] * (tp != 1)
+    ways += [f"sharded over {first.shard} ranks, each layer as one flat buffer"] * (first.shard > 1)
+    ways += [f"replicated {first.replicas} times"] * (first.replicas > 1)
+    page.line(f"They are {', then '.join(ways) or 'whole on the one rank'}.")
     groups: dict[Weight, list[str]] = defaultdict(list)
     for weight in report.weights:
         groups[replace(weight, name=pattern(weight.name))].append(weight.name)

@@ -60,6 +60,7 @@ def test_explain_reproduces_the_plan_that_search_wrote(name):
     assert as_json(f"explain {STACK} {name}") | {"advice": []} == first
 
 
+@pytest.mark.slow
 def test_search_opens_tp_and_batch_unless_they_are_given(tmp_path):
     def tried(line, field):
         return {x["plan"][field] for x in as_json(f"search {STACK} --shard 1 --top 99 {line}")}
@@ -91,6 +92,7 @@ def test_diff_applies_flags_to_both_plans_and_traces_once():
     assert any(line.startswith("+") and "recomputed" in line for line in found["code"].splitlines())
 
 
+@pytest.mark.slow
 def test_diff_of_one_file_is_against_the_flags_and_traces_again_where_it_must():
     Plan(shard=8).save("a.toml")
     found = as_json(f"diff {STACK} a.toml --precision fp32")
@@ -142,6 +144,7 @@ def test_a_factorys_weights_are_never_made_unless_it_reads_them():
     [
         ("explain lama2-7b", "The nearest preset is llama2-7b"),
         ("explain llama2-7b --shard 64", "set nodes=8"),
+        ("explain llama2-7b --seq-len 4e18", "more than can be priced"),
         ("explain llama2-7b --cluster p6", "not a preset cluster"),
         ("explain llama2-7b --nodes 256 --seq-len 4k --global-tokens 4M", "With tp=2"),
         ("explain tests.verify.factories:no_example", "example"),

@@ -39,6 +39,7 @@ def explain_before_and_after_compile():
     return before == after, model.plan.shard
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_explained_under_another_plan_and_still_runs(ranks):
     assert ranks.run(2, explain_before_and_after_compile) == [(True, 2)] * 2
 
