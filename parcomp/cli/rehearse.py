@@ -61,7 +61,7 @@ def rehearse(
     if as_json:
         say_json({"model": model, **found.to_dict(), "notes": notes})
     elif found.failure is None:
-        _print_report(type(inquiry.model).__name__, found, notes)
+        print_report(type(inquiry.model).__name__, found, notes)
     if found.failure is not None:
         stop(FAILED, found.failure)
 
@@ -80,7 +80,7 @@ def _with_values(name: str, inquiry: "Inquiry") -> "Inquiry":
     return inquire(model if model.training else model.train(), inquiry.asked, example)
 
 
-def _print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
+def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
     say(f"{name} as rank 0 of {found.world}, on one {found.device}", "bold")
     say(", ".join(f"{field}={getattr(found.plan, field)}" for field in _SHOWN))

@@ -121,6 +121,7 @@ def wires_of_two_nodes():
     return found.cluster, [found.sources[name] for name in WIRES], {x.what for x in found.samples}
 
 
+@pytest.mark.slow
 def test_real_ranks_measure_both_wires_and_agree(ranks):
     first, *others = ranks.run(4, wires_of_two_nodes)
     assert others == [first] * 3 and first[1] == ["measured"] * 4

@@ -5,14 +5,17 @@ import functools
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from parcomp import Cluster, Plan, api, kernels
+from parcomp.cli.rehearse import print_report
 from parcomp.measure import device, rehearsal
 from parcomp.measure.comparison import compare, on_a_free_wire
 from parcomp.measure.device import Usage
+from parcomp.plan.cluster import cluster_of
 from parcomp.report.inquiry import inquire
 from parcomp.runtime import storage
 from tests.measure.factories import scaled
@@ -69,6 +72,7 @@ def test_a_rank_computes_with_values_like_a_real_ones(no_gpu, monkeypatch, field
         assert (weight - 1).abs().max() < 0.01 and x.abs().amax(-1).min() > 0
 
 
+@slow
 def test_the_report_has_both_sides_and_says_that_a_cpu_ran_it(run, config):
     done = run(f"rehearse {config} {SMALL} --nodes 2 --shard 16 --json")
     assert done.exit_code == 0, done.stderr
@@ -144,10 +148,26 @@ def test_a_free_wire_forgets_the_network_and_keeps_the_gpu():
     assert slow_gpu[1] > 10 * usual[1]
 
 
+@pytest.mark.parametrize(("planned", "is_noted"), [("p4d", True), ("p5en", False)])
+def test_a_gpus_figures_are_compared_with_the_card_at_hand(monkeypatch, capsys, planned, is_noted):
+    card = SimpleNamespace(name="NVIDIA H200", major=9, total_memory=140 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card.name)
+    model, example = scaled()
+    outcome = inquire(model, Plan(cluster=planned, shard=8), example).outcome
+    peak, step_s = outcome.placed.memory.peak, on_a_free_wire(outcome, cluster_of("p5en")).step_s
+    usage = Usage(2 * peak, 3 * peak, 0, 0)
+    found = compare(outcome, rehearsal.Rehearsal(torch.device("cuda", 0), (step_s / 2,), usage, 2**30, 2**30))
+    assert (found.predicted.gpu, found.failure, bool(found.notes)) == ("H200-141GB", None, is_noted)
+    assert (found.peak_error, found.step_error) == pytest.approx((-0.5, 1))
+    print_report("Scaled", found, found.notes)
+    assert {"-50.0%", "+100.0%"} <= set(capsys.readouterr().out.split())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fields", [{"shard": 16}, {"shard": 4, "tp": 2, "offload": "activations"}], ids=str)
 def test_a_gpu_holds_what_was_predicted(fields):
-    model = on_meta(layers=6, hidden=2048, vocab_size=8192, num_attention_heads=16, num_key_value_heads=16)
+    model = on_meta(layers=6, hidden=2048, vocab_size=8192, num_attention_heads=16, head_dim=128)
     inquiry = inquire(model, Plan(cluster="p5", nodes=2, batch=16, seq_len=2048, memory="16GiB", **fields))
     held = torch.cuda.memory_allocated()  # by other tests
     found = compare(inquiry.outcome, rehearsal.rehearse(inquiry.study, inquiry.outcome, 2))
