@@ -55,7 +55,7 @@ def test_an_entry_gives_the_same_split_code(name):
 class Branches(nn.Module):
     def forward(self, x):
         length = x.shape[1]
-        return x[:, : length // 2] * (length + 3) if length > 8 and length % 2 == 0 else x + 1
+        return x.new_ones(length // 2) * (length + 3) if length > 8 and length % 2 == 0 else x + 1
 
 
 def test_an_entry_serves_the_sizes_that_its_guards_allow():
