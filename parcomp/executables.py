@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 
 from parcomp import pictures, pipeline
+from parcomp.cache.code import filed
 from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, load
 from parcomp.cost.job import Job
@@ -123,14 +124,15 @@ def _round_up(size: int, limit: int | None) -> int:
 def _load(schedule: Schedule, title: str, device: str, shared: Shared | None) -> Executable:
     program = schedule.program
     source = emit(schedule, title, device)
-    module = load(source)
+    module = load(source, filed(source))
 
     @functools.cache
     def backward(given: frozenset[int]) -> Any:
         partial = silence(program, given)
         if not any(step.segment.zeroed for step in partial.steps):
             return module["backward"]
-        return load(emit(replace(schedule, program=partial), title, device))["backward"]
+        silenced = emit(replace(schedule, program=partial), title, device)
+        return load(silenced, filed(silenced))["backward"]
 
     return Executable(
         source,

@@ -81,8 +81,9 @@ def _comments(text: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(comment(text), 108)]
 
 
-def load(source: str) -> dict[str, Any]:
-    filename = f"<parcomp {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+def load(source: str, path: str | None = None) -> dict[str, Any]:
+    """`path` is a file that holds the same text."""
+    filename = path or f"<parcomp {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     namespace: dict[str, Any] = {"__name__": "parcomp_generated"}
     exec(compile(source, filename, "exec"), namespace)

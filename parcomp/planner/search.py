@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from parcomp.cache.choices import remembered
 from parcomp.cost.memory import resident
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
@@ -51,7 +52,14 @@ def search(
 
 
 def best(study: Study, asked: Plan) -> Outcome:
-    return search(study, asked)[0]
+    return remembered(
+        study.example.trace,
+        asked,
+        (study.machine, [tuple(shape) for shape in study.example.call.shapes]),
+        lambda: search(study, asked)[0],
+        study.price,
+        lambda outcome: (outcome.plan, [outcome.timeline.step_s, outcome.placed.memory.peak]),
+    )
 
 
 def _rank(outcome: Outcome) -> tuple[bool, float, int]:
