@@ -1,6 +1,8 @@
 """Follows a rank's memory through a schedule, freeing what the generated code frees when it frees it."""
 
+import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -9,7 +11,7 @@ from parcomp.cost.allocations import effects
 from parcomp.cost.estimate import Memory
 from parcomp.cost.job import Job
 from parcomp.ir.graph import val
-from parcomp.ir.program import Value, dying_values
+from parcomp.ir.program import Program, Value, dying_values
 from parcomp.ir.schedule import Action, Phase, Schedule, Task
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
@@ -38,23 +40,26 @@ def resident(storage: Storage, plan: Plan) -> tuple[Counter[str], Counter[str]]:
 
 
 def track(schedule: Schedule, job: Job) -> Memory:
+    return follow(schedule.program, schedule.tasks, job)
+
+
+def follow(program: Program, tasks: Sequence[Task], job: Job) -> Memory:
     """A step's fullest call: after others have left their gradients, and while others await backward."""
-    walk = _Walk(schedule, job)
-    during = {task: walk.run(task) for task in schedule.tasks}
+    walk = _Walk(program, job)
+    during = {task: walk.run(task) for task in tasks}
     waiting = job.plan.live_calls - 1
     for found in during.values() if waiting else ():
         found.update({name: found[name] + waiting * size for name, size in walk.pending.items()})
-    device, host = resident(schedule.program.storage, job.plan)
+    device, host = resident(program.storage, job.plan)
     at_peak, peak_at = {name: device[name] for name in CATEGORIES}, "the optimizer's step"
     highest = max(during, key=lambda task: sum(during[task].values()), default=None)
     if highest is not None and sum(during[highest].values()) >= device.total():
-        at_peak, peak_at = during[highest], _describe(schedule, highest)
+        at_peak, peak_at = during[highest], _describe(program, highest)
     host += Counter(activations=blocks_for(walk.offloaded) * BLOCK * job.plan.live_calls)
     return Memory(during, at_peak, peak_at, dict(host))
 
 
-def _describe(schedule: Schedule, task: Task) -> str:
-    program = schedule.program
+def _describe(program: Program, task: Task) -> str:
     if task.action in (Action.GATHER, Action.RELEASE, Action.CLAIM, Action.REDUCE):
         name = program.storage.units[task.subject].name
     else:
@@ -63,7 +68,7 @@ def _describe(schedule: Schedule, task: Task) -> str:
     return f"{task.phase.value} of {name}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Block:
     """One allocation, which lasts while any variable refers to it or to a view of it."""
 
@@ -73,13 +78,14 @@ class _Block:
 
 
 class _Walk:
-    def __init__(self, schedule: Schedule, job: Job) -> None:
-        self._schedule, self._program, self._job, self._plan = schedule, schedule.program, job, job.plan
+    def __init__(self, program: Program, job: Job) -> None:
+        self._program, self._job, self._plan = program, job, job.plan
         device, _ = resident(self._program.storage, job.plan)
         self._accumulates = job.plan.accumulate > 1 or job.plan.live_calls > 1
         device["gradients"] *= self._accumulates
         self._live = {name: device[name] for name in CATEGORIES}
         self._high, self._most = self._live, 0
+        self._effects = functools.cache(functools.partial(effects, job=job))
         self._dying = dying_values(self._program)
         # The variables of the module's forward and backward, and of the running step's function.
         self._values = {x: self._new(job.bytes(x.val), "activations") for x in self._program.inputs}
@@ -146,8 +152,7 @@ class _Walk:
             self._gradients[task.subject] = self._new(size, "buffers")
 
     def _finish_reductions(self, task: Task) -> None:
-        before = (x for x in self._schedule.dag.predecessors(task) if x.action is Action.REDUCE)
-        self._free(*(self._gradients.pop(reduction.subject, None) for reduction in before))
+        self._free(*(self._gradients.pop(unit, None) for unit in task.frees))
 
     _sum_copies = _finish_reductions
 
@@ -178,19 +183,23 @@ class _Walk:
             saved[x] = copies[old] = new
 
     def _compute(self, task: Task) -> None:
-        found = effects(self._program.steps[task.subject].segment, task.phase, self._job)
+        found = self._effects(self._program.steps[task.subject].segment, task.phase)
         if not task.part:
             self._enter(task)
         variables = self._locals
-        for effect in found[task.calls.start : task.calls.stop]:
-            variables |= {x: self._new(size) for x, size in effect.fresh}
-            variables |= {x: self._share(variables.get(source)) for x, source in effect.aliases}
-            self._mark(effect.scratch)
-            if effect.sent:
-                self._sent[effect.launch.node] = [self._share(variables.get(x)) for x in effect.sent]
-            for x in effect.launch.awaited:
+        for fresh, aliases, scratch, sent, launch, dead in found[task.calls.start : task.calls.stop]:
+            for x, size in fresh:
+                variables[x] = self._new(size)
+            for x, source in aliases:
+                variables[x] = self._share(variables.get(source))
+            if fresh or scratch:
+                self._mark(scratch)
+            if sent:
+                self._sent[launch.node] = [self._share(variables.get(x)) for x in sent]
+            for x in launch.awaited:
                 self._free(*self._sent.pop(x))
-            self._free(*(variables.pop(x, None) for x in effect.dead))
+            for x in dead:
+                self._free(variables.pop(x, None))
         # A step ends in computation, if only in an empty stretch that waits for its last collective.
         if task.action is Action.COMPUTE and task.calls.stop == len(found):
             (self._leave_forward if task.phase is Phase.FORWARD else self._leave_backward)(task.subject)

@@ -60,6 +60,7 @@ class Task:
     part: int = 0  # its number among the tasks of its step
     calls: range = range(0)  # its positions among the step's launches
     awaits: tuple[int, ...] = ()  # the parts whose results it needs, which are exchanges
+    frees: tuple[int, ...] = ()  # the units whose reductions it waits for, and whose gradients then go
 
     @property
     def stream(self) -> str:

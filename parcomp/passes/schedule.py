@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from parcomp.ir.exchanges import is_collective
 from parcomp.ir.launch import Launch, launches
-from parcomp.ir.program import Program, Segment, Step
+from parcomp.ir.program import Program, Segment
 from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task, check
 from parcomp.ir.statements import calls_in
 from parcomp.plan import Plan
@@ -57,16 +57,17 @@ def schedule(program: Program, plan: Plan) -> Schedule:
 
 def unchecked_schedule(program: Program, plan: Plan) -> Schedule:
     """For pricing a candidate, which will never run."""
-    tasks = _release_after_last_use(list(_tasks(program, plan)))
-    tasks = list(_with_host_copies(tasks, program, plan.offload_horizon))
-    return Schedule(program, tuple(tasks), _dependencies(tasks, settled(plan.gradient_buffers)))
+    tasks = ordered_tasks(program, plan)
+    return Schedule(program, tuple(tasks), _dependencies(tasks))
 
 
-def _read(step: Step, phase: Phase) -> list[int]:
-    return [step.units[position] for position in step.segment.units_read(calls_in(step.segment, phase))]
+def ordered_tasks(program: Program, plan: Plan, whole_steps: bool = False) -> list[Task]:
+    """With `whole_steps`, none is cut at its exchanges, which is enough to follow memory."""
+    tasks = _release_after_last_use(list(_tasks(program, plan, whole_steps)))
+    return list(_with_host_copies(tasks, program, plan.offload_horizon))
 
 
-def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
+def _tasks(program: Program, plan: Plan, whole_steps: bool) -> Iterator[Task]:
     steps_at: dict[int, list[int]] = defaultdict(list)
     late: set[int] = set()
     reach = -1
@@ -90,10 +91,19 @@ def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
     def calls_of(segment: Segment, phase: Phase) -> list[Launch]:
         return launches(segment, calls_in(segment, phase))
 
+    @functools.cache
+    def units_read(segment: Segment, phase: Phase) -> list[int]:
+        return segment.units_read(calls_in(segment, phase))
+
     claimed: set[int] = set()
+    reducing: list[int] = []
 
     def claim(units: list[int]) -> Iterator[Task]:
-        yield from (Task(Action.CLAIM, BACKWARD, u, fills=gradient(u)) for u in units if u not in claimed)
+        """No more gradients are in flight than there are buffers, also where they have their own memory."""
+        for unit in (unit for unit in units if unit not in claimed):
+            count = max(0, len(reducing) + 1 - settled(plan.gradient_buffers))
+            yield Task(Action.CLAIM, BACKWARD, unit, fills=gradient(unit), frees=tuple(reducing[:count]))
+            del reducing[:count]
         claimed.update(units)
 
     for action, phase, unit in itinerary(storage, plan):
@@ -106,6 +116,7 @@ def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
         elif action is Action.REDUCE:
             yield from claim([unit])
             yield Task(action, phase, unit, writes=(gradient(unit),))
+            reducing.append(unit)
         else:
             for index in steps_at[unit] if phase is FORWARD else reversed(steps_at[unit]):
                 step = program.steps[index]
@@ -113,11 +124,12 @@ def _tasks(program: Program, plan: Plan) -> Iterator[Task]:
                     continue
                 written = [step.units[p] for p in step.segment.units_written] if phase is BACKWARD else []
                 yield from claim(written)
-                reads = tuple(map(weights, _read(step, phase)))
-                task = Task(action, phase, index, reads=reads, writes=tuple(map(gradient, written)))
-                yield from _parts(task, calls_of(step.segment, phase))
+                reads = tuple(weights(step.units[p]) for p in units_read(step.segment, phase))
+                calls, writes = calls_of(step.segment, phase), tuple(map(gradient, written))
+                task = Task(action, phase, index, reads=reads, writes=writes, calls=range(len(calls)))
+                yield from [task] if whole_steps else _parts(task, calls)
     if storage.tp > 1 and any(trained and slot.has_copies for _, trained, slot in storage.slots()):
-        yield Task(Action.SUM_COPIES, BACKWARD, -1)
+        yield Task(Action.SUM_COPIES, BACKWARD, -1, frees=tuple(reducing))
 
 
 def _parts(step: Task, calls: list[Launch]) -> Iterator[Task]:
@@ -179,36 +191,31 @@ def _with_host_copies(tasks: list[Task], program: Program, horizon: int) -> Iter
             yield Task(Action.DROP, FORWARD, away[-1], writes=(values(away[-1]),))
 
 
-def _dependencies(tasks: list[Task], gradient_buffers: int) -> "nx.DiGraph[Task]":
-    dag: nx.DiGraph[Task] = nx.DiGraph()
+def _dependencies(tasks: list[Task]) -> "nx.DiGraph[Task]":
+    found: list[tuple[Task, Task, str]] = []
     latest: dict[str, Task] = {}
     filler: dict[Access, Task] = {}
     last_user: dict[object, Task] = {}
-    reducing: list[Task] = []
+    reductions: dict[int, Task] = {}
     exchanges: dict[int, Task] = {}  # of the present step
     for task in tasks:
-        dag.add_node(task)
         edges = [(latest.get("compute"), "issue"), (latest.get(task.stream), "stream")]
         edges += [(filler[access], "data") for access in (*task.reads, *task.writes)]
         edges += [(exchanges[part], "data") for part in task.awaits]
+        edges += [(reductions[unit], "reuse" if task.fills else "data") for unit in task.frees]
         if task.action is Action.EXCHANGE:
             exchanges[task.part] = task
-        elif task.action is Action.SUM_COPIES:
-            edges += [(reduce, "data") for reduce in reducing]
         elif task.action is Action.REDUCE:
             edges.append((last_user[task.writes[0].buffer], "data"))
-            reducing.append(task)
-        elif task.action is Action.CLAIM:
-            # No more gradients are in flight than there are buffers, also where they have their own memory.
-            while len(reducing) >= gradient_buffers:
-                edges.append((reducing.pop(0), "reuse"))
+            reductions[task.subject] = task
         elif task.action is Action.GATHER and task.fills is not None:
             edges.append((last_user.get(task.fills.buffer), "reuse"))
-        dag.add_edges_from(
-            (before, task, {"reason": reason}) for before, reason in edges if before is not None
-        )
+        found += [(before, task, reason) for before, reason in edges if before is not None]
         latest[task.stream] = task
         if task.fills is not None:
             filler[task.fills] = task
         last_user |= {access.buffer: task for access in (*task.reads, *task.writes, task.fills) if access}
+    dag: nx.DiGraph[Task] = nx.DiGraph()
+    dag.add_nodes_from(tasks)
+    dag.add_edges_from((before, task, {"reason": reason}) for before, task, reason in found)
     return dag

@@ -1,17 +1,18 @@
 """Chooses an option for each step, so that the whole call is fastest inside the budgets."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from parcomp.cost.estimate import Memory
+from parcomp.cost.estimate import Memory, Timeline
 from parcomp.cost.job import Job
-from parcomp.cost.memory import resident, track
+from parcomp.cost.memory import follow, resident
 from parcomp.cost.simulate import simulate
 from parcomp.ir.program import Program, Segment
 from parcomp.ir.schedule import Schedule
 from parcomp.passes.place import Changes, Recipe, policies
-from parcomp.passes.schedule import unchecked_schedule
+from parcomp.passes.schedule import ordered_tasks, unchecked_schedule
 from parcomp.placement.integer import IntegerProgram
 from parcomp.placement.options import Kind, Offloading, Option, options, placed
 from parcomp.plan import Plan
@@ -22,14 +23,24 @@ from parcomp.runtime.pinned import BLOCK
 AIM = 0.97
 _MOST_VARIANTS = 3
 _ROUNDS = 6
+_LITTLE_WAITING = 0.01  # of a step
 
 
 @dataclass(frozen=True)
 class Placed:
     recipe: Recipe
-    schedule: Schedule
-    memory: Memory
+    program: Program
+    plan: Plan
+    memory: Memory  # its peaks alone
     budgets: tuple[float, float]  # on the device, and on the host
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return unchecked_schedule(self.program, self.plan)
+
+    @property
+    def has_headroom(self) -> bool:
+        return self.fits and self.memory.peak <= AIM * self.budgets[0]
 
     @property
     def excess(self) -> tuple[float, float]:
@@ -61,30 +72,46 @@ def must_offload(plan: Plan) -> bool:
 
 def place(program: Program, job: Job, budgets: tuple[float, float]) -> Placed:
     """The fastest placement that fits, or else the one that comes nearest. The program is differentiated."""
-    if must_offload(job.plan):
-        return _Mixer(program, job, budgets, Offloading.MUST).best()
-    usual = zip(program.steps, policies(program, job.plan.recompute), strict=True)
-    roomy = _placed(program, [placed(step.segment, x, Changes()) for step, x in usual], (), job, budgets)
-    if roomy.memory.peak <= AIM * budgets[0] or not any(program.reached):
-        return roomy
-    if job.plan.offload != "auto":
-        return _Mixer(program, job, budgets, Offloading.NEVER).best()
-    copying = _Mixer(program, job, budgets, Offloading.MAY).best()
-    if not copying.schedule.offloads:
-        return copying
-    # Only the whole schedule shows what copies take from collectives on the same links.
-    both = [copying, _Mixer(program, job, budgets, Offloading.NEVER).best()]
-    if fitting := [x for x in both if x.fits and x.memory.peak <= AIM * budgets[0]]:
-        return min(fitting, key=lambda x: simulate(x.schedule, job).step_s) if fitting[1:] else fitting[0]
-    return min(reversed(both), key=lambda x: max(*x.excess, 0))
+    return Placements(program, job, budgets).best(job)[0]
+
+
+class Placements:
+    """The best placements with and without copies to the host, under any kind of collectives."""
+
+    def __init__(self, program: Program, job: Job, budgets: tuple[float, float]) -> None:
+        self._mixed = functools.cache(lambda offloading: _Mixer(program, job, budgets, offloading).best())
+        self._roomy: Placed | None = None
+        if not must_offload(job.plan):
+            usual = zip(program.steps, policies(program, job.plan.recompute), strict=True)
+            roomy = _placed(program, [placed(s.segment, x, Changes()) for s, x in usual], (), job, budgets)
+            self._roomy = roomy if roomy.has_headroom or not any(program.reached) else None
+
+    def best(self, job: Job) -> tuple[Placed, Timeline | None]:
+        """With its timeline, where choosing it took one."""
+        if self._roomy is not None:
+            return self._roomy, None
+        if job.plan.offload != "auto":
+            return self._mixed(Offloading.MUST if must_offload(job.plan) else Offloading.NEVER), None
+        copying = self._mixed(Offloading.MAY)
+        if not any(changes.offloaded for changes in copying.recipe):
+            return copying, None
+        if not copying.has_headroom:
+            return min(self._mixed(Offloading.NEVER), copying, key=lambda x: max(*x.excess, 0)), None
+        # Only the whole schedule shows what copies take from collectives on the same links.
+        timed = [(copying, simulate(copying.schedule, job))]
+        waits = timed[0][1].exposed_comm_s > _LITTLE_WAITING * timed[0][1].step_s
+        if waits and (plain := self._mixed(Offloading.NEVER)).has_headroom:
+            timed.insert(0, (plain, simulate(plain.schedule, job)))
+        return min(timed, key=lambda x: x[1].step_s)
 
 
 def _placed(
     program: Program, segments: list[Segment], recipe: Recipe, job: Job, budgets: tuple[float, float]
 ) -> Placed:
     steps = tuple(replace(s, segment=x) for s, x in zip(program.steps, segments, strict=True))
-    schedule = unchecked_schedule(replace(program, steps=steps), job.plan)
-    return Placed(recipe, schedule, track(schedule, job), budgets)
+    program = replace(program, steps=steps)
+    memory = follow(program, ordered_tasks(program, job.plan, whole_steps=True), job)
+    return Placed(recipe, program, job.plan, replace(memory, during={}), budgets)
 
 
 def _kinds(program: Program, plan: Plan, offloading: Offloading) -> list[Kind]:

@@ -19,15 +19,15 @@ Progress = Callable[[int, int], None]
 # Memory is spent on more buffers or gathered layers only for this much speed.
 _WORTH = 1.01
 _DEEPEST_PREFETCH = 3
-_MOST_TUNED = 5
+_LEADING = 5  # candidates, which are tuned
 _LARGEST_BATCH = 64
 
 
 def search(
     study: Study, asked: Plan, progress: Progress | None = None, batches: bool = False
 ) -> list[Outcome]:
-    """One outcome for each tp, batch and shard. Those that fit come first, the fastest leading, and then the
-    nearest misses. With `batches`, a batch that nothing fixes is searched too, and not the example's.
+    """An outcome for each tp, batch and shard that could lead. Those that fit come first, the fastest
+    leading, and then the nearest misses. With `batches`, a batch that nothing fixes is searched too.
     """
     candidates = list(_candidates(study, asked, batches))
     outcomes: list[Outcome] = []
@@ -37,11 +37,16 @@ def search(
         fitting = [plan for plan in shards if _state_fits(study, asked, plan)] or shards[-1:]
         for plan in reversed(fitting):
             outcomes.append(_first_guess(study, asked, plan))
-            if not outcomes[-1].fits:  # nor would fewer shards
+            # Fewer shards leave less memory, so they fit no better and compute no faster.
+            speeds = sorted((x.tokens_per_s_per_gpu for x in outcomes if x.fits), reverse=True)
+            if (
+                not outcomes[-1].fits
+                or _without_waiting(outcomes[-1]) < [*speeds, *[0] * _LEADING][_LEADING - 1]
+            ):
                 break
     outcomes.sort(key=_rank)
     best = 0.0
-    for index, outcome in enumerate(outcomes[:_MOST_TUNED]):
+    for index, outcome in enumerate(outcomes[:_LEADING]):
         # Tuning hides communication, so it cannot beat what would be left without any.
         if outcome.fits and _without_waiting(outcome) > best:
             outcomes[index] = _tuned(study, asked, outcome)
@@ -70,7 +75,9 @@ def _rank(outcome: Outcome) -> tuple[bool, float, int]:
 def _without_waiting(outcome: Outcome) -> float:
     timeline = outcome.timeline
     return (
-        outcome.tokens_per_s_per_gpu * timeline.step_s / max(timeline.step_s - timeline.exposed_comm_s, 1e-9)
+        outcome.tokens_per_s_per_gpu
+        * timeline.step_s
+        / max(timeline.step_s - timeline.exposed_comm_s - outcome.plan.accumulate * timeline.slowdown_s, 1e-9)
     )
 
 
@@ -132,7 +139,7 @@ def _tuned(study: Study, asked: Plan, outcome: Outcome) -> Outcome:
     def waits() -> bool:
         return _without_waiting(outcome) > _WORTH * outcome.tokens_per_s_per_gpu
 
-    layers = len(outcome.placed.schedule.program.storage.layers)
+    layers = len(outcome.placed.program.storage.layers)
     if asked.keep_gathered == "auto" and waits():
         for count in sorted({-(-layers // parts) for parts in (8, 4, 2, 1)}):
             tried = study.price(replace(outcome.plan, keep_gathered=count))

@@ -13,6 +13,7 @@ from torch import nn
 from parcomp import pipeline
 from parcomp.cost.estimate import Estimate, Timeline
 from parcomp.cost.job import Job
+from parcomp.cost.memory import track
 from parcomp.cost.simulate import simulate
 from parcomp.errors import PlanError, TraceError
 from parcomp.example import Arguments, Example, fitted, resized, trace_example
@@ -20,7 +21,7 @@ from parcomp.ir.program import Program
 from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Domain
 from parcomp.passes.partition import attention_heads, mark_edges, pins
-from parcomp.placement.mix import Placed, place
+from parcomp.placement.mix import Placed, Placements
 from parcomp.plan import Plan
 from parcomp.plan.machine import Machine
 from parcomp.plan.resolution import settled
@@ -40,6 +41,7 @@ class Outcome:
     job: Job
     placed: Placed
     call: Call  # at the sizes that were priced; only its shapes mean anything
+    simulated: Timeline | None  # where placement needed it
 
     @property
     def plan(self) -> Plan:
@@ -51,11 +53,12 @@ class Outcome:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return simulate(self.placed.schedule, self.job)
+        return self.simulated or simulate(self.placed.schedule, self.job)
 
     @property
     def estimate(self) -> Estimate:
-        return Estimate(self.placed.schedule, self.job, self.timeline, self.placed.memory)
+        schedule = self.placed.schedule
+        return Estimate(schedule, self.job, self.timeline, track(schedule, self.job))
 
     @property
     def tokens(self) -> int:
@@ -88,6 +91,7 @@ class Study:
         self.heads = attention_heads(example.trace)
         self._derived: dict[int, list[_Derived]] = {}
         self._storages: dict[tuple[int, int], Storage] = {}
+        self._placements: dict[tuple[str, Machine], Placements] = {}
         self._outcomes: dict[tuple[str, Machine], Outcome] = {}
 
     @classmethod
@@ -134,7 +138,10 @@ class Study:
             program = replace(found.program, storage=self._storage(plan))
             machine.resolve(plan, layers=len(program.storage.layers))
             job = Job(plan, machine.cluster, machine.world, found.domain.sizes(call.shapes))
-            self._outcomes[key] = Outcome(job, place(program, job, machine.budgets(plan)), call)
+            if (common := (repr(replace(plan, collectives="auto")), machine)) not in self._placements:
+                self._placements[common] = Placements(program, job, machine.budgets(plan))
+            placed, timeline = self._placements[common].best(job)
+            self._outcomes[key] = Outcome(job, placed, call, timeline)
         return self._outcomes[key]
 
     def storage(self, plan: Plan) -> Storage:
@@ -145,7 +152,7 @@ class Study:
 
     def schedule(self, outcome: Outcome, watch: pipeline.Watch | None = None) -> Schedule:
         """An outcome taken through all the passes and checked, as `compile` takes it."""
-        found, storage = self._derive(outcome.plan), outcome.placed.schedule.program.storage
+        found, storage = self._derive(outcome.plan), outcome.placed.program.storage
         with compiling(_CPU):
             program = pipeline.derive(found.example.trace, storage, outcome.plan, watch) if watch else None
         program = program or replace(found.program, storage=storage)

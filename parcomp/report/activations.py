@@ -25,7 +25,7 @@ _HIDDEN = 0.1
 
 
 def segments(outcome: Outcome, named: list[Named]) -> tuple[Segment, ...]:
-    program = outcome.placed.schedule.program
+    program = outcome.placed.program
     readers = Counter(value for step in program.steps for value in step.inputs)
     each, found = policies(program, outcome.plan.recompute), []
     for own in named:
@@ -68,7 +68,7 @@ class _Reasons:
 
     def _inside_layer(self, module: str) -> str:
         """A graph has the names of the first layer that it was made from."""
-        for unit in self._outcome.placed.schedule.program.storage.units:
+        for unit in self._outcome.placed.program.storage.units:
             if unit.is_layer and f"{module}.".startswith(f"{unit.name}."):
                 return module[len(unit.name) + 1 :]
         return module
@@ -81,7 +81,7 @@ class _Reasons:
         if is_item(node) and packet(node.args[0]) is ops.linear_cross_entropy:
             return "the fused loss has computed its gradients already"
         if self._policy is not Policy.CHEAP:
-            is_layer = self._outcome.placed.schedule.program.steps[self._named.steps[0]].layer is not None
+            is_layer = self._outcome.placed.program.steps[self._named.steps[0]].layer is not None
             is_asked = is_layer or self._outcome.plan.recompute == "none"
             return self._said("recompute") if is_asked else "it is outside the layers"
         is_asked, recipe = must_offload(self._outcome.plan), self._outcome.placed.recipe

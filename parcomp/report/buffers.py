@@ -25,7 +25,7 @@ def largest_buffers(outcome: Outcome, named: list[Named]) -> tuple[Buffer, ...]:
 
 
 def _shared(outcome: Outcome) -> Iterator[Buffer]:
-    storage = outcome.placed.schedule.program.storage
+    storage = outcome.placed.program.storage
     for name, pool in _POOLS.items():
         found = pool(storage, outcome.plan)
         yield Buffer(name=name, bytes=found.size * found.dtype.itemsize, count=found.count)

@@ -29,7 +29,7 @@ def explain(model: nn.Module, plan: Plan | None = None, *, example: Arguments | 
 
 def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> Report:
     plan, timeline, memory, job = outcome.plan, outcome.timeline, outcome.placed.memory, outcome.job
-    program, parameters = outcome.placed.schedule.program, list(inquiry.model.parameters())
+    program, parameters = outcome.placed.program, list(inquiry.model.parameters())
     named, calls = name_segments(program), plan.accumulate
     tflops = calls * timeline.model_flops / timeline.step_s / 1e12
     return Report(
@@ -79,7 +79,7 @@ def _inputs(outcome: Outcome) -> dict[str, tuple[int, ...]]:
 
 def _weights(model: nn.Module, outcome: Outcome) -> tuple[Weight, ...]:
     """In the model's order."""
-    shard, storage = settled(outcome.plan.shard), outcome.placed.schedule.program.storage
+    shard, storage = settled(outcome.plan.shard), outcome.placed.program.storage
     found = {
         slot.name: Weight(
             name=slot.name,

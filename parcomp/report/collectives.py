@@ -19,7 +19,7 @@ class _Kind(NamedTuple):
 
 def collectives(outcome: Outcome) -> tuple[Collective, ...]:
     """In the order in which the first of each is issued."""
-    program, calls = outcome.placed.schedule.program, outcome.plan.accumulate
+    program, calls = outcome.placed.program, outcome.plan.accumulate
     waits: dict[_Kind, list[float]] = defaultdict(list)
     for task, interval in outcome.timeline.intervals.items():
         if not interval.transfers:

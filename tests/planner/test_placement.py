@@ -13,7 +13,7 @@ from tests.planner.studies import GIB, LAYERS, planned, wide
 
 
 def layers(outcome):
-    return [step.segment for step in outcome.placed.schedule.program.steps if step.layer is not None]
+    return [step.segment for step in outcome.placed.program.steps if step.layer is not None]
 
 
 def peak(outcome):
