@@ -65,7 +65,8 @@ class Dispatcher(Installed):
         self._check_autocast()
         variant = self._variant(call)
         sizes = variant.domain.sizes(call.shapes)
-        executable = variant.executables.at(sizes)
+        has_gradients = any(pieces[0].parameter.grad is not None for pieces in shards.trained if pieces)
+        executable = variant.executables.at(sizes, has_gradients)
         vars(model)["generated_code"] = executable.source
         tensors = call.tensors
         inputs = []

@@ -1,5 +1,6 @@
 """The call that `compile` traces to learn how a model uses its weights: the user's, or one that it makes."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,6 +27,7 @@ class Example(NamedTuple):
     trace: Trace
     returned: Returned
     is_split: bool  # whether the trace was prepared for tensor parallelism
+    stretches: tuple[bool, bool] = (True, True)  # whether the call can take another batch, and length
 
 
 def trace_example(
@@ -44,13 +46,13 @@ def trace_example(
         return Example(call, *trace_call(model, call, plan, device), is_split=tp != 1)
 
     if given is not None:
-        return trace(given)
+        return _stretched(model, trace(given), asked, plan, device)
     length = max(8, 2 * widest)  # enough for sequence parallelism, so that real calls can reuse the trace
     sizes = min(plan.batch or 2, 2), min(plan.seq_len or length, length)
     known, cause = huggingface.example(model, *sizes), "parcomp knows no call of this model"
     if (widest > 1 or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
         try:
-            return trace(guess)
+            return _stretched(model, trace(guess), asked, plan, device)
         except TraceError as error:
             cause = f"the call that parcomp guessed failed ({error})"
     if known is None and widest > 1:
@@ -67,24 +69,27 @@ def declares_sizes(plan: Plan) -> bool:
 
 def resized(example: Example, batch: int | None, length: int | None) -> Call:
     """The example's call at another batch and length, where those are given. Its tensors have no values."""
-    call = example.call
+    call, symbols = example.call, example.trace.symbols
     if call.main is None:
         return call
-    old = call.tensors[call.main].shape
-    varying = {(d.input, d.dim) for d in example.trace.symbols.dimensions if d.value.node.expr.free_symbols}
-
-    def size(index: int, dim: int, n: int) -> int:
-        if dim == 0:
-            return batch if batch and n == old[0] else n
-        is_length = len(old) > 1 and n == old[1] and ((index, dim) in varying or old[:2] == shapes[index][:2])
-        return length if length and is_length and (dim == 1 or (index, dim) in varying) else n
-
-    shapes = call.shapes
+    old, shapes = call.shapes[call.main], [list(shape) for shape in call.shapes]
+    asked = zip((batch, length), old, example.stretches, strict=False)
+    new = {dim: n if n and stretches else was for dim, (n, was, stretches) in enumerate(asked)}
+    main = {d.dim: d.value.node.expr for d in symbols.dimensions if d.input == call.main and d.dim in new}
+    main = {dim: expr for dim, expr in main.items() if expr.free_symbols}
+    sizes = {symbol: shapes[d.input][d.dim] for symbol, d in symbols.free().items()}
+    sizes |= symbols.solve({expr: new[dim] for dim, expr in main.items()})
+    for d in symbols.dimensions:
+        shapes[d.input][d.dim] = int(d.value.node.expr.xreplace(sizes))
+    # The trace says nothing of what follows a size that it fixed, so equal sizes are taken to.
+    for dim in (dim for dim in new if dim not in main):
+        for shape, was in zip(shapes, call.shapes, strict=True):
+            places = range(min(1, len(was))) if dim == 0 else range(len(was) > 1, len(was))
+            for place in (place for place in places if was[place] == old[dim]):
+                shape[place] = new[dim]
     tensors = (
-        torch.empty([size(i, *x) for x in enumerate(t.shape)], dtype=t.dtype, device="meta").requires_grad_(
-            t.requires_grad
-        )
-        for i, t in enumerate(call.tensors)
+        torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+        for shape, x in zip(shapes, call.tensors, strict=True)
     )
     return replace(call, leaves=[next(tensors) if isinstance(x, torch.Tensor) else x for x in call.leaves])
 
@@ -94,10 +99,22 @@ def fitted(model: nn.Module, example: Example, call: Call, plan: Plan, device: t
     if example.trace.symbols.domain(example.call.shapes).holds(call.shapes):
         return example
     try:
-        return Example(call, *trace_call(model, call, plan, device), is_split=plan.tp != 1)
+        return Example(call, *trace_call(model, call, plan, device), plan.tp != 1, example.stretches)
     except TraceError as error:
         raise PlanError(
             f"batch={plan.batch} and seq_len={plan.seq_len} make the example's shapes "
             f"{', '.join(str(list(x)) for x in call.shapes)}, which the model does not take. Declare the "
             f"sizes of a real call, or none. ({error})"
         ) from error
+
+
+def _stretched(model: nn.Module, example: Example, asked: Plan, plan: Plan, device: torch.device) -> Example:
+    """A declared size that the model cannot be traced at is a limit, and planning keeps the example's."""
+    batch = asked.batch or (2 if asked.global_tokens else None)
+    for stretches in ((True, True), (True, False), (False, True)):
+        tried = example._replace(stretches=stretches)
+        with contextlib.suppress(PlanError):
+            # A call of one row may have a trace of its own, which is made only if it comes to that.
+            call = resized(tried, batch if batch != 1 else None, asked.seq_len)
+            return fitted(model, tried, call, plan, device)
+    return example._replace(stretches=(False, False))

@@ -52,20 +52,21 @@ class Executables:
         limits = {"batch": plan.batch, "seq": plan.seq_len}
         self._limits = {symbol: limits.get(d.name) for symbol, d in trace.symbols.free().items()}
         self._latest: tuple[int, ...] = ()
-        self._roomy: list[tuple[int, ...]] = []  # sizes at which nothing had to change
+        self._roomy: list[tuple[int, ...]] = []  # whether gradients were there, and sizes, with no change
         self._recipe = functools.lru_cache(16 * _MOST_KEPT)(self._plan_for)
         self._executable = functools.lru_cache(_MOST_KEPT)(self._build)
 
-    def at(self, sizes: Mapping[sympy.Symbol, int]) -> Executable:
-        """The choice follows from the sizes alone, so tensor-parallel ranks make the same one."""
+    def at(self, sizes: Mapping[sympy.Symbol, int], has_gradients: bool = False) -> Executable:
+        """The choice follows from the arguments alone, so tensor-parallel ranks make the same one."""
         self._latest = exact = tuple(sizes[symbol] for symbol in self._limits)
         if not self._has_choices:
             return self._executable(())
         rounded = tuple(map(_round_up, exact, self._limits.values()))
-        if any(all(map(operator.le, rounded, known)) for known in self._roomy):
+        accumulates = has_gradients or self._target.plan.accumulate > 1
+        if any(all(map(operator.le, (accumulates, *rounded), known)) for known in self._roomy):
             return self._executable(())
-        found = self._recipe(rounded)
-        found = self._recipe(exact) if isinstance(found, str) else found
+        found = self._recipe(rounded, accumulates)
+        found = self._recipe(exact, accumulates) if isinstance(found, str) else found
         if isinstance(found, str):
             raise PlanError(found)
         return self._executable(found)
@@ -76,17 +77,20 @@ class Executables:
             self._target.plan, machine.cluster, machine.world, dict(zip(self._limits, sizes, strict=True))
         )
 
-    def _plan_for(self, sizes: tuple[int, ...]) -> Recipe | str:
+    def _plan_for(self, sizes: tuple[int, ...], accumulates: bool) -> Recipe | str:
         """Or else why there is none."""
-        placed = place(self._lead, self._job(sizes), self._budgets)
+        job = self._job(sizes)
+        job = replace(job, plan=replace(job.plan, accumulate=max(job.plan.accumulate, 1 + accumulates)))
+        placed = place(self._lead, job, self._budgets)
         if not placed.fits:
             names = self.program.symbols.names()
             call = ", ".join(f"{name}={n}" for name, n in zip(names, sizes, strict=True))
+            others = " Other ranks wait for this call, so end the job." * (job.world != job.plan.tp)
             return (
                 f"a call with {call or 'these inputs'} does not fit. {placed.shortfall()} Make the call "
-                "smaller, or declare batch and seq_len, so that compile plans for them."
+                f"smaller, or declare batch, seq_len and accumulate, so that compile plans for them.{others}"
             )
-        self._roomy += [sizes] * (not placed.recipe)
+        self._roomy += [(accumulates, *sizes)] * (not placed.recipe)
         return placed.recipe
 
     def _build(self, recipe: Recipe) -> Executable:

@@ -73,10 +73,6 @@ def _declare(run: Callable[..., None], parameters: list[inspect.Parameter]) -> C
     return run
 
 
-def plan_as_json(plan: Plan) -> dict[str, Any]:
-    return plan.to_dict()
-
-
 def _value(name: str, text: Any) -> Any:
     """What the text would mean in a file. `Plan` says what is wrong with anything else."""
     if isinstance(text, bool):

@@ -9,7 +9,6 @@ import typer
 
 from parcomp.cli.exits import FAILED, stop
 from parcomp.cli.models import ModelArgument, resolve_model
-from parcomp.cli.plan_flags import plan_as_json
 from parcomp.cli.studies import quietly
 from parcomp.cli.terminal import say, say_json
 from parcomp.plan import Plan
@@ -114,7 +113,7 @@ def report_as_json(report: "Report") -> dict[str, Any]:
         "parameters": report.parameters,
         "device": "cuda" if report.machine.gpus else "cpu",
         "ranks": report.machine.ranks,
-        "plan": plan_as_json(report.plan),
+        "plan": report.plan.to_dict(),
         "tensor_parallelism": report.tensor_parallelism,
         "checks": [
             {

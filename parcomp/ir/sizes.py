@@ -91,6 +91,17 @@ class Symbols:
         known = {d.symbol for d in self.dimensions}
         return [c for c in dict.fromkeys(found) if c is not sympy.true and c.free_symbols <= known]
 
+    def solve(self, given: Mapping[sympy.Expr, int]) -> dict[sympy.Symbol, int]:
+        """The symbols that these sizes fix, by themselves or through the conditions' equalities."""
+        known = {expr: n for expr, n in given.items() if expr.is_Symbol}
+        equalities = [sympy.Eq(expr, n) for expr, n in given.items() if expr not in known]
+        equalities += [x for x in self.conditions() if isinstance(x, sympy.Eq)]
+        for _ in equalities:
+            for left in (x.subs(known) for x in equalities if not x.free_symbols <= known.keys()):
+                if len(unknown := list(left.free_symbols)) == 1 and (left.lhs - left.rhs).is_polynomial():
+                    known.update((unknown[0], int(n)) for n in sympy.solve(left) if n.is_Integer and n >= 0)
+        return known
+
     def guard(self) -> Callable[..., bool]:
         """A function of the dimensions' values that says whether the graph holds for them."""
         test = (

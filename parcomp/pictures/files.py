@@ -2,9 +2,9 @@
 
 import os
 import re
-import uuid
 from pathlib import Path
 
+from parcomp.atomic import write_whole
 from parcomp.cost.estimate import Estimate
 from parcomp.errors import ParcompError
 from parcomp.pictures import dot, page, perfetto
@@ -57,14 +57,7 @@ def dump(
 
 
 def _save(path: Path, text: str) -> None:
-    """A reader sees the old file or a whole new one, however many ranks write it."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        try:
-            draft.write_bytes(text.encode())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, text)
     except OSError as error:
         raise ParcompError(f"{path} cannot be written: {error.strerror}.") from None

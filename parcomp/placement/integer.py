@@ -10,8 +10,7 @@ from scipy.sparse import coo_array
 
 Terms = Mapping[Any, float]
 # Nodes and not seconds, so that every rank gets the same answer.
-# Without presolve, since HiGHS prints to the process's stdout when undoing it loses precision.
-_OPTIONS = {"node_limit": 2000, "mip_rel_gap": 1e-4, "presolve": False}
+_OPTIONS = {"node_limit": 2000, "mip_rel_gap": 1e-4}
 
 
 class IntegerProgram:

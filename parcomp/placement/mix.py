@@ -23,6 +23,7 @@ from parcomp.runtime.pinned import BLOCK
 AIM = 0.97
 _MOST_VARIANTS = 3
 _ROUNDS = 6
+_GRAIN = 2**14  # parts of the most that a step keeps
 _LITTLE_WAITING = 0.01  # of a step
 
 
@@ -114,6 +115,10 @@ def _placed(
     return Placed(recipe, program, job.plan, replace(memory, during={}), budgets)
 
 
+def _floor(number: float) -> float:
+    return number if number == math.inf else math.floor(number)
+
+
 def _kinds(program: Program, plan: Plan, offloading: Offloading) -> list[Kind]:
     readers = Counter(value for step in program.steps for value in step.inputs)
     readers.update((*program.inputs, *program.outputs))
@@ -142,8 +147,7 @@ class _Mixer:
             groups[program.steps[index].segment, kind].append(index)
         self._groups = [(steps, self._options(*key, steps)) for key, steps in groups.items()]
         room = (budgets[1] - resident(program.storage, job.plan)[1].total()) / job.plan.live_calls
-        least = sum(len(steps) * min(x.offloaded for x in found) for steps, found in self._groups)
-        self._host_room = max(least, room if room == math.inf else room // BLOCK * BLOCK)
+        self._host_room = _floor(room / BLOCK) * BLOCK
         self._seen: dict[Recipe, Placed] = {}
 
     def _options(self, segment: Segment, kind: Kind, steps: list[int]) -> list[Option]:
@@ -196,18 +200,21 @@ class _Mixer:
                 program.require({name: 1, ("used", name): -len(steps)}, most=0)
             program.require(dict.fromkeys(names, 1), least=len(steps), most=len(steps))
             program.require({("used", name): 1 for name in names}, most=_MOST_VARIANTS)
-        unit = max(max(x.kept, x.offloaded, 1) for x in offers.values())
+        # Whole numbers: HiGHS prints to the process's stdout when a solution misses a bound by rounding.
+        unit = max(max(x.kept, x.offloaded, 1) for x in offers.values()) / _GRAIN
         slowest = max(x.seconds for x in offers.values()) or 1.0
-        kept = {name: x.kept / unit for name, x in offers.items()}
-        program.require(kept, most=math.inf if room is None else room / unit)
-        program.require({name: x.offloaded / unit for name, x in offers.items()}, most=self._host_room / unit)
+        kept = {name: round(x.kept / unit) for name, x in offers.items()}
+        program.require(kept, most=math.inf if room is None else _floor(room / unit))
+        copied = {name: math.ceil(x.offloaded / unit) for name, x in offers.items()}
+        least = sum(len(x) * math.ceil(min(y.offloaded for y in found) / unit) for x, found in self._groups)
+        program.require(copied, most=max(least, _floor(self._host_room / unit)))
         # Only what the options of a group differ by, or the solver's relative gap would swallow it.
         fastest = [min(x.seconds for x in found) for _, found in self._groups]
         costs: dict[object, float] = {
             name: (x.seconds - fastest[name[0]]) / slowest for name, x in offers.items()
         }
         if room is None:
-            costs = {name: kept[name] + 1e-3 * costs[name] for name in offers}
+            costs = {name: kept[name] / _GRAIN + 1e-3 * costs[name] for name in offers}
         # One more variant has to earn its place in the generated code.
         counts = program.minimise(costs | {("used", name): 2e-3 for name in offers})
         if counts is None:

@@ -4,15 +4,14 @@ import codecs
 import json
 import os
 import re
-import shutil
 import tomllib
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from parcomp.atomic import write_whole
 from parcomp.errors import PlanError
 
 
@@ -36,25 +35,11 @@ def write_fields(path: str | os.PathLike[str], values: Mapping[str, Any], kind: 
     """A reader sees the old file or the whole new one. TOML has no null, so None is left out of all three."""
     try:
         text = _format(Path(path), kind).write({k: v for k, v in values.items() if v is not None})
-        _replace(Path(os.path.realpath(path)), text)
+        write_whole(path, text)
     except OSError as error:
         raise PlanError(f"{os.fspath(path)}: cannot be written: {error.strerror}.") from None
     except PlanError as error:
         raise PlanError(f"{os.fspath(path)}: {error}") from None
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _format(path: Path, kind: str) -> "_Format":

@@ -48,7 +48,8 @@ def search(
     best = 0.0
     for index, outcome in enumerate(outcomes[:_LEADING]):
         # Tuning hides communication, so it cannot beat what would be left without any.
-        if outcome.fits and _without_waiting(outcome) > best:
+        # An example's sizes are no limit, so the memory that they leave is not spent.
+        if outcome.fits and outcome.plan.batch is not None and _without_waiting(outcome) > best:
             outcomes[index] = _tuned(study, asked, outcome)
             best = max(best, outcomes[index].tokens_per_s_per_gpu)
     if progress is not None:

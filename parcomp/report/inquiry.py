@@ -92,6 +92,10 @@ def inquire(
         study = after.study.on(Machine.described(asked))
         if is_given:
             check_limits(study.example.call, asked)
+    rigid = (x for x, can in zip(("batch", "seq_len"), study.example.stretches, strict=True) if not can)
+    notes += [
+        f"The example cannot take {x}={n}: its own is priced." for x in rigid if (n := getattr(asked, x))
+    ]
     if not model.training:
         mode = "as after model.train()" if study.model.training else "in that mode too"
         notes.append(f"The model is in eval mode. These figures are for training, {mode}.")

@@ -41,7 +41,7 @@ def test_a_bad_value_is_refused(text):
 
 def test_the_json_of_a_plan_is_a_plan_file(tmp_path):
     plan = Plan(shard=2, memory="38GiB", keep_logits=True)
-    (tmp_path / "plan.json").write_text(json.dumps(plan_flags.plan_as_json(plan)))
+    (tmp_path / "plan.json").write_text(json.dumps(plan.to_dict()))
     assert Plan.load(tmp_path / "plan.json") == plan
 
 

@@ -60,7 +60,7 @@ def test_each_kind_of_missing_wait_is_a_race(schedule, before, after):
 
 def test_gather_into_a_buffer_that_is_still_needed_is_refused(schedule):
     first, second = layer_tasks(schedule, Action.GATHER, Phase.FORWARD)[:2]
-    wrong = replace(second, fills=replace(second.fills, turn=first.fills.turn))
+    wrong = replace(second, fills=second.fills._replace(turn=first.fills.turn))
     tasks = tuple(wrong if task is second else task for task in schedule.tasks)
     with pytest.raises(ScheduleError, match="does not hold"):
         check(replace(schedule, tasks=tasks, dag=nx.relabel_nodes(schedule.dag, {second: wrong})))

@@ -135,3 +135,14 @@ def test_a_model_in_eval_mode_is_planned_for_training():
     for each in trial.models:
         each.train()
     trial.check(one_batch(tokens, rows=4, length=128))
+
+
+@on_ranks(1)
+def test_a_call_that_finds_gradients_leaves_room_for_them():
+    trial = Trial(tiny(layers=4), offload="none", memory="4.6MiB")
+    codes = []
+    for _ in range(2):
+        trial.run(one_batch(tokens, rows=4, length=64))
+        codes.append(trial.model.generated_code)
+    trial.check_gradients()
+    assert codes[0] != codes[1]
