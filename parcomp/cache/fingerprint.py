@@ -17,7 +17,7 @@ import torch
 from parcomp.cache import purity
 from parcomp.cache.folder import Uncacheable
 from parcomp.cache.owners import Owner, owner, owner_of_class
-from parcomp.cache.parts import ATOMS, essence, patches, surface
+from parcomp.cache.parts import ATOMS, additions, essence, patches, slots, surface
 
 # What Python and torch note on a class, a module or a function for themselves.
 _INCIDENTAL = frozenset(
@@ -62,6 +62,7 @@ class Fingerprints:
         self.local = local
         self.codes: dict[int, tuple[types.CodeType, str]] = {}  # all that was met
         self.tensors: list[torch.Tensor] = []  # all whose values were read
+        self.users: str | None = None  # the first function, class or module of the user's that was met
         self._namespaces: dict[int, tuple[str, list[Any]]] = {}
 
     def of(self, value: Any, strict: bool = True, copied: Mapping[int, Any] | None = None) -> str:
@@ -100,6 +101,8 @@ class Fingerprints:
             is_class = isinstance(holder, type)
             whose = owner_of_class(holder) if is_class else owner(members)
             walk.parts.append(f"{holder.__module__}.{holder.__qualname__}" if is_class else holder.__name__)
+            if whose is Owner.USER:
+                self.users = self.users or walk.parts[0]
             if whose is Owner.USER or not self.local:
                 if is_class and (whose is not Owner.PLATFORM or holder is torch.Tensor):
                     walk.add((type(holder), holder.__bases__), False)
@@ -170,11 +173,7 @@ class _Walk:
         elif kind in (dict, types.MappingProxyType) or (kind is collections.OrderedDict and not vars(value)):
             self._add_all(kind.__name__, [x for pair in value.items() for x in pair], strict)
         elif kind is types.FunctionType:
-            whose = owner(value.__globals__)
-            own = {name: x for name, x in vars(value).items() if name not in _INCIDENTAL}
-            held = value.__defaults__, value.__kwdefaults__, value.__closure__, own
-            home = value.__globals__.get("__name__"), value.__qualname__
-            self._add_shared("function", (value.__code__, home, *held), strict or whose is Owner.USER)
+            self._add_function(value, strict)
         elif kind is types.CellType:
             self._add_all("cell", [] if value == types.CellType() else [value.cell_contents], strict)
         elif kind is types.MethodType:
@@ -188,9 +187,20 @@ class _Walk:
         elif issubclass(kind, torch.Tensor):
             self._add_tensor(value, strict)
         elif (contents := essence(value)) is not None:
-            self._add_shared(kind.__name__, (kind, *contents), strict)
+            self._add_shared(kind.__name__, (kind, *contents, additions(value)), strict)
         else:
             self._add_instance(value, strict or owner_of_class(kind) is Owner.USER)
+
+    def _add_function(self, function: types.FunctionType, strict: bool) -> None:
+        namespace = function.__globals__
+        module, is_users = str(namespace.get("__name__")), owner(namespace) is Owner.USER
+        if is_users:
+            self._fingerprints.users = self._fingerprints.users or f"{module}.{function.__qualname__}"
+        own = {name: x for name, x in vars(function).items() if name not in _INCIDENTAL}
+        held = function.__defaults__, function.__kwdefaults__, function.__closure__, own
+        # Globals are looked up by the module's name, which a second copy of that module has too.
+        home = module, getattr(sys.modules.get(module), "__dict__", None) is namespace, function.__qualname__
+        self._add_shared("function", (function.__code__, home, *held), strict or is_users)
 
     def _add_tensor(self, tensor: torch.Tensor, strict: bool) -> None:
         if self._fingerprints.local:
@@ -207,6 +217,7 @@ class _Walk:
             raise Uncacheable(f"it reaches an array of {value.nbytes} bytes")
         # First, since asking for them can make them, which then shows in a copy.
         self.add(getattr(value, "__dict__", None), strict)
+        self.add(slots(value), strict)
         try:
             reducer: Any = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)

@@ -1,5 +1,6 @@
 """Which parts of an object its fingerprint takes, where that is not simply all of them."""
 
+import contextlib
 import contextvars
 import enum
 import functools
@@ -20,6 +21,9 @@ _NAMED = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 _MEMOISED = type(functools.cache(len))
+# What `enum` and `logging` keep on their objects for themselves.
+_BOOKKEEPING = {"__objclass__", "_inverted_"}
+_OF_A_LOGGER = {*vars(logging.Logger("")), "manager"}
 
 
 def patches(members: dict[str, Any]) -> dict[str, Any]:
@@ -63,14 +67,38 @@ def essence(value: Any) -> tuple[Any, ...] | None:
         return value.name, contextvars.copy_context().run(lambda: _current(value))
     if issubclass(kind, enum.Enum):
         return value.name, value.value
-    if issubclass(kind, logging.Logger) or value is os.environ:
+    if issubclass(kind, logging.Logger):
+        return value.level, value.getEffectiveLevel()
+    if value is os.environ:
         return ()
+    if owner_of_class(kind) is Owner.USER:
+        return None
     # An operator is in the graph by name, and what is registered for it is looked up afresh.
     if kind is torch.library.CustomOpDef or kind.__module__ in ("torch._ops", "typing", "types"):
         return None if kind is types.SimpleNamespace else (repr(value),)
     return (
         (value.name, value.default) if kind.__module__ == "dataclasses" and kind.__name__ == "Field" else None
     )
+
+
+def additions(value: Any) -> tuple[Any, ...]:
+    """The attributes that an object has beside its essence, where its class or its maker can give it any."""
+    is_logger = isinstance(value, logging.Logger)
+    if not (is_logger or isinstance(value, enum.Enum) or owner_of_class(type(value)) is Owner.USER):
+        return ()
+    known = _OF_A_LOGGER if is_logger else _BOOKKEEPING
+    return {name: x for name, x in getattr(value, "__dict__", {}).items() if name not in known}, slots(value)
+
+
+def slots(value: Any) -> tuple[Any, ...]:
+    """The name and value of each slot that is set."""
+    found = []
+    for kind in type(value).__mro__:
+        for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(member) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found.append((name, member.__get__(value)))
+    return tuple(found)
 
 
 def _current(variable: contextvars.ContextVar[Any]) -> list[Any]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed
 
+from parcomp.cache.owners import is_misnamed
+
 # Questions without arguments, which are asked again before an entry is used.
 QUESTIONS: dict[str, Callable[[], object]] = {
     f"{question.__module__}.{question.__name__}": question
@@ -68,7 +70,7 @@ _IMPURE = (
         "numpy.random",
         "numpy.fromfile",
     ),
-    "inspect.getsource",
+    *("inspect.getsource", "logging.Logger.isEnabledFor", "logging.Logger.getEffectiveLevel"),
 )
 
 
@@ -90,7 +92,11 @@ def name_of_builtin(function: Any) -> str:
     kinds = (*(bound.__mro__ if isinstance(bound, type) else ()), *type(bound).__mro__)
     for kind in kinds:
         if getattr(vars(kind).get(function.__name__), "__objclass__", None) is kind:
-            return f"{kind.__module__}.{kind.__qualname__}.{function.__name__}"
+            return f"{_home(kind)}.{kind.__qualname__}.{function.__name__}"
     if isinstance(bound, type):
-        return f"{bound.__module__}.{function.__qualname__}"
+        return f"{_home(bound)}.{function.__qualname__}"
     return f"{function.__module__}.{function.__name__}"
+
+
+def _home(kind: type) -> str:
+    return "<extension>" if is_misnamed(kind) else kind.__module__

@@ -5,7 +5,7 @@ import dis
 import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from parcomp.cache.fingerprint import Fingerprints
@@ -30,6 +30,8 @@ class Read(NamedTuple):
         if self.name not in vars(module):
             return "absent"
         value = vars(module)[self.name]
+        if module is builtins and type(value) is BuiltinFunctionType:
+            strict = False  # A call of `open` is seen as it happens, so naming it does no harm.
         return f"module {value.__name__}" if _is_loaded(value) else fingerprints.of(value, strict)
 
     @property
@@ -40,7 +42,9 @@ class Read(NamedTuple):
 def reads(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[Read]:
     """All that any branch of the code names. `namespace` is its globals."""
     home = sys.modules.get(namespace.get("__name__", ""))
-    for start, *names in _chains(code, namespace.get("__package__")):
+    for start, *names in _chains(code, namespace.get("__package__"), owner(namespace) is Owner.USER):
+        if not start and names[0] not in namespace:
+            yield from _follow(builtins, names)
         if not start and (home is None or vars(home) is not namespace):
             if names[0] in namespace or not hasattr(builtins, names[0]):
                 raise Uncacheable(f"{code.co_qualname} has globals that are no module's")
@@ -66,8 +70,11 @@ def _is_loaded(value: Any) -> bool:
     return issubclass(type(value), ModuleType) and sys.modules.get(value.__name__) is value
 
 
-def _chains(code: CodeType, package: str | None) -> list[list[str]]:
-    """Each dotted name, after the module in which it starts, or after "" if that is the code's own."""
+def _chains(code: CodeType, package: str | None, with_imports: bool) -> list[list[str]]:
+    """Each dotted name, after the module in which it starts, or after "" if that is the code's own.
+
+    `with_imports` adds one for each module that is imported, even if nothing is taken from it.
+    """
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     imported: dict[str, list[list[str]]] = {}  # the locals that an import binds
     chains: list[list[str]] = []
@@ -81,6 +88,7 @@ def _chains(code: CodeType, package: str | None) -> list[list[str]]:
         if action == "IMPORT_NAME":
             level, members = (before.argval for before in steps[index - 2 : index])
             source = importlib.util.resolve_name("." * level + name, package) if level else name
+            chains += [[source, "__name__"]] * with_imports
             growing = [] if members else [[source.partition(".")[0]]]
             # `import a.b as c` takes b out of a, as if by `from`.
             source = source if members else source.rpartition(".")[0]

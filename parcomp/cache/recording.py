@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from parcomp.cache import purity
 from parcomp.cache.fingerprint import Fingerprints, digest
 from parcomp.cache.folder import Uncacheable
-from parcomp.cache.owners import Owner, owner
+from parcomp.cache.owners import Owner, is_users_operator, owner, owner_of_class, users_patch
 from parcomp.cache.reads import Read, reads
 
 _GET_VARIABLE, _LIST_VARIABLES = type(os.environ).__getitem__.__code__, type(os.environ).__iter__.__code__
 _LOG = logging.Logger.handle.__code__
+_IMPORTER = "<frozen importlib._bootstrap>"
 
 
 class Recording:
@@ -35,6 +36,9 @@ class Recording:
         self._before: dict[Read, str] = {}
         self._variables: dict[str, str] = {}
         self._skipping: FrameType | None = None  # an import, or the handling of a log record
+        self._is_users_import = False
+        self._platform: set[str] = set()  # its modules whose code ran
+        self._operators: set[str] = set()  # the user's
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,7 +47,7 @@ class Recording:
             yield
             return
         collect = gc.isenabled()
-        with _Operators(collect):
+        with _Operators(collect, self._operators):
             _switch(self._notice, collect=False)
             try:
                 yield
@@ -71,9 +75,15 @@ class Recording:
         for code, _ in self._ran:
             if id(code) not in fingerprints.codes:
                 raise Uncacheable(f"it runs {self._met[id(code)][1]}, which cannot be reached from the model")
-        late = sorted({read.module for read in found if not read.is_users} - self._loaded)
+        # A module of the user's, or one that their code imports, must be loaded to be compared.
+        users = {read.module for read, is_by_user in found.items() if is_by_user or read.is_users}
+        late = sorted({read.module for read in found} - users - self._loaded)
         files = {name: getattr(sys.modules[name], "__file__", None) for name in late}
+        parts = [self._met[id(code)][1] for code, namespace in self._ran if owner(namespace) is Owner.USER]
+        parts += sorted(users | self._operators)
         return {
+            "users": fingerprints.users or next(iter(parts), None) or users_patch(sorted(self._platform)),
+            "platform": sorted(self._platform),
             "globals": digests,
             "imported": {name: [file, _contents(file)] for name, file in files.items() if file},
             "variables": dict(sorted(self._variables.items())),
@@ -83,13 +93,22 @@ class Recording:
     def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
         try:
             if self._skipping is not None:
-                self._skipping = None if event == "return" and frame is self._skipping else self._skipping
+                if event == "return":
+                    self._leave(frame)
             elif event == "call":
                 self._enter(frame)
             elif event == "c_call" and self._is_followed(frame):
                 self._called.add(purity.name_of_builtin(argument))
         except Exception as error:
             self._doubt = str(error) if isinstance(error, Uncacheable) else repr(error)
+
+    def _leave(self, frame: FrameType) -> None:
+        if self._is_users_import and frame.f_code.co_name == "_find_and_load":
+            name = frame.f_locals["name"]
+            if sys.modules.get(name) is None:
+                self._doubt = f"it fails to import {name}, which may be there next time"
+        if frame is self._skipping:
+            self._skipping = None
 
     def _is_followed(self, frame: FrameType | None) -> bool:
         return frame is not None and self._met.get(id(frame.f_code), (False,))[0]
@@ -100,16 +119,22 @@ class Recording:
             whose = owner(namespace)
             name = f"{namespace.get('__name__')}.{code.co_qualname}"
             self._met[id(code)] = whose is not Owner.PLATFORM, name, code
-            self._ran += [(code, namespace)] * (whose is not Owner.PLATFORM)
+            if whose is Owner.PLATFORM:
+                self._platform.add(str(namespace.get("__name__")))
+            else:
+                self._ran.append((code, namespace))
             # An entry describes the globals as they are after the trace, which must then be as they were.
             for read in reads(code, namespace) if whose is Owner.USER else ():
-                if read.is_users and read not in self._before:
+                if (read.is_users or read.module == "builtins") and read not in self._before:
                     self._before[read] = read.digest(Fingerprints(local=True))
         is_followed, name, _ = self._met[id(code)]
         if is_followed:
             return
-        if code is _LOG or code.co_filename == "<frozen importlib._bootstrap>":
-            self._skipping = frame
+        if code is _LOG or code.co_filename == _IMPORTER:
+            self._skipping, caller = frame, frame.f_back
+            self._is_users_import = (
+                code is not _LOG and owner(caller.f_globals if caller else {}) is Owner.USER
+            )
         elif code is _GET_VARIABLE:
             key = os.fsdecode(frame.f_locals["key"])
             self._variables.setdefault(key, _variable(key))
@@ -117,6 +142,11 @@ class Recording:
             self._doubt = "it lists the environment's variables"
         elif self._is_followed(frame.f_back):
             self._called.add(name)
+
+
+def users_part(dependencies: dict[str, Any]) -> str | None:
+    """Something of the user's that took part in a recording, or that would if it were made now."""
+    return dependencies["users"] or users_patch(dependencies["platform"])
 
 
 def still_hold(dependencies: dict[str, Any], fingerprints: Fingerprints) -> str | None:
@@ -153,6 +183,13 @@ def _is_torch_patched() -> bool:
     return any(type(x) is FunctionType and owner(x.__globals__) is Owner.USER for x in members)
 
 
+def _may_call_back(value: Any) -> bool:
+    """Whether a torch function that is given this may run code that is not torch's."""
+    if type(value) in (tuple, list, dict):
+        return any(map(_may_call_back, value.values() if type(value) is dict else value))
+    return callable(value) or owner_of_class(type(value)) is not Owner.PLATFORM
+
+
 def _switch(recorder: Any, collect: bool) -> None:
     """Garbage is collected only while nothing is recorded, or its finalisers would pass for the model."""
     gc.disable()
@@ -164,18 +201,23 @@ def _switch(recorder: Any, collect: bool) -> None:
 class _Operators(TorchFunctionMode):
     """Nearly all of a trace's time is spent inside torch's operators, where there is nothing to record."""
 
-    def __init__(self, collect: bool) -> None:
+    def __init__(self, collect: bool, users: set[str]) -> None:
         super().__init__()
+        self._users = users
         self._collect, self._skip = collect, not _is_torch_patched()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder = sys.getprofile()
+        if type(func).__module__ == "torch._ops" and is_users_operator(str(func)):
+            self._users.add(str(func))
         # Others' functions can ask to be dispatched too.
         is_torchs = type(func) is not FunctionType or func.__globals__["__name__"].startswith("torch.")
         if recorder is None or not (self._skip and is_torchs):
             return func(*args, **kwargs or {})
         _switch(None, self._collect)
         try:
+            if _may_call_back((args, kwargs)):
+                _switch(recorder, collect=False)
             return func(*args, **kwargs or {})
         finally:
             _switch(recorder, collect=False)

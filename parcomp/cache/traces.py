@@ -1,7 +1,8 @@
 """Finds a call's trace in the cache, or has it made and files it. Whatever goes wrong here is a miss."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from parcomp.cache.fingerprint import Fingerprints
 from parcomp.cache.folder import Folder, Uncacheable, log
 from parcomp.cache.graphs import decode_trace, encode_trace
 from parcomp.cache.key import trace_key
-from parcomp.cache.recording import Recording, still_hold
+from parcomp.cache.recording import Recording, still_hold, users_part
 from parcomp.cache.structures import decode, decode_tree, encode, encode_tree
 from parcomp.cache.symbols import Misfit
 from parcomp.ir.graph import placeholders
@@ -27,6 +28,21 @@ Capture = Callable[[nn.Module, Call, torch.dtype, Around], Traced]
 
 # By the fake mode, which a trace shares with all that is made of it.
 _identities: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+_is_pricing = ContextVar("is_pricing", default=False)
+
+
+@contextmanager
+def pricing() -> Iterator[None]:
+    """Promises that no trace made inside will train a model, so that any entry may serve.
+
+    No fingerprint can see all that arbitrary Python depends on. Elsewhere an entry serves only if nothing
+    but the libraries that `owners.py` names took part in it.
+    """
+    token = _is_pricing.set(True)
+    try:
+        yield
+    finally:
+        _is_pricing.reset(token)
 
 
 def identity(trace: Trace) -> str | None:
@@ -84,8 +100,11 @@ def _check_constants(trace: Trace, fingerprints: Fingerprints) -> None:
 
 
 def _find(folder: Folder, key: str, call: Call, fingerprints: Fingerprints) -> tuple[Traced, Any] | None:
+    held = fingerprints.users
     for path, entry in folder.entries("traces", key):
         try:
+            if not _is_pricing.get() and (part := held or users_part(entry["dependencies"])):
+                raise Misfit(f"it is for pricing alone, since {part} takes part")
             if changed := still_hold(entry["dependencies"], fingerprints):
                 raise Misfit(f"{changed} has changed")
             leaves = tuple(leaf and Fixed(decode(leaf[0])) for leaf in entry["leaves"])

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from parcomp import pipeline
+from parcomp.cache.traces import pricing
 from parcomp.cost.estimate import Estimate, Timeline
 from parcomp.cost.job import Job
 from parcomp.cost.memory import track
@@ -84,7 +85,10 @@ class _Derived(NamedTuple):
 
 
 class Study:
-    """Plans may differ in anything but what a trace depends on: precision, kernels, keep_logits and split."""
+    """Plans may differ in anything but what a trace depends on: precision, kernels, keep_logits and split.
+
+    Its traces may be stale ones from the cache, so only plans and prices may pass from here to training.
+    """
 
     def __init__(self, model: nn.Module, example: Example, machine: Machine) -> None:
         self.model, self.example, self.machine = model, example, machine
@@ -114,7 +118,9 @@ class Study:
 
     @classmethod
     def _tracing(cls, model: nn.Module, plan: Plan, example: Arguments | None, machine: Machine) -> "Study":
-        if (traced := trace_example(model, example, plan, machine, _CPU)) is None:
+        with pricing():
+            traced = trace_example(model, example, plan, machine, _CPU)
+        if traced is None:
             raise PlanError(
                 "a plan is priced for a call, and parcomp knows none of this model. Pass example=."
             )
@@ -176,7 +182,7 @@ class Study:
         for found in known:
             if found.domain.holds(call.shapes):
                 return found
-        with torch.enable_grad(), compiling(_CPU):
+        with torch.enable_grad(), compiling(_CPU), pricing():
             for is_last_resort in (False, True):
                 example = self._traced(plan, call, anew=is_last_resort)
                 storage = (

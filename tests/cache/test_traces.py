@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from parcomp.cache.traces import pricing
 from tests.cache.tracing import switched_off, traced
 from tests.lowering import lower, source
 from tests.models import padded, tiny, with_lora
@@ -28,7 +29,7 @@ QUICK = ("Llama",)
 
 
 def generated(entry, seed, **plan):
-    with traces() as capture:
+    with traces() as capture, pricing():
         code = source(lower(entry.build(), keywords=entry.batch(seed), recompute="none", **plan))
     return capture.call_count, code
 
@@ -140,13 +141,11 @@ def test_a_warning_that_was_filtered_out_is_kept_too():
         assert traced(Elaborate(), torch.zeros(3, 4)).hit
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
+class Block:
+    """Builds a model of torch's own modules, whose entries serve for training."""
 
-    def forward(self, x):
-        return x + self.layers(x) * torch.tensor(0.5)
+    def __new__(cls):
+        return nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
 
     @staticmethod
     def inputs(rows):
@@ -162,6 +161,7 @@ def compile_twice(folder):
     return capture.call_count
 
 
+@pytest.mark.slow
 def test_a_rank_that_hits_trains_with_one_that_misses(ranks, folder):
     assert ranks.run(2, compile_twice, str(folder)) == [0, 1]
 

@@ -2,12 +2,14 @@
 
 import inspect
 import os
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 from parcomp import Plan
+from parcomp.cache.traces import pricing
 from parcomp.ir import digests
 from parcomp.ir.program import Trace
 from parcomp.plan import resolve
@@ -23,11 +25,11 @@ class Outcome(NamedTuple):
     returned: Returned
 
 
-def traced(model, *args, precision="fp32", **kwargs):
+def traced(model, *args, precision="fp32", to_run=False, **kwargs):
     args = args if args or kwargs else (torch.zeros(4),)
     call = Call.of(inspect.signature(model.forward), args, kwargs)
     plan = resolve(Plan(precision=precision), world=1, on_gpu=False)
-    with traces() as capture:
+    with traces() as capture, nullcontext() if to_run else pricing():
         trace, returned = trace_call(model, call, plan, torch.device("cpu"))
     lines = [digests.of_trace(trace), trace.graph, trace.symbols.conditions(), returned]
     lines += [sorted((key, repr(x)) for key, x in node.meta.items()) for node in trace.graph.nodes]
