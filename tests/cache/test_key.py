@@ -113,6 +113,14 @@ CHANGES = {
 }
 
 
+# Mostly those that can befall a model of torch's own layers too, which trains on its entry.
+QUICK = (
+    *("a global", "a deep attribute", "a constant's values", "a buffer's type", "a tie", "requires_grad"),
+    *("eval", "a hook", "a module's forward", "a torch class's forward", "a torch function"),
+    *("a torch function picked by name", "a tensor's method", "a hook on all modules", "a variable"),
+)
+
+
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
     """A cache that holds a Reader's trace, and that trace."""
@@ -131,7 +139,9 @@ def before(filled, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:the forward hook")
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CHANGES]
+)
 def test_a_change_is_traced(change, before, monkeypatch):
     model = Reader()
     CHANGES[change](model, monkeypatch)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -28,8 +29,8 @@ MODELS = ZOO | {"LoRA": Entry(lambda: with_lora(tiny("llama")), lambda seed: pad
 QUICK = ("Llama",)
 
 
-def generated(entry, seed, **plan):
-    with traces() as capture, pricing():
+def generated(entry, seed, to_run=False, **plan):
+    with traces() as capture, nullcontext() if to_run else pricing():
         code = source(lower(entry.build(), keywords=entry.batch(seed), recompute="none", **plan))
     return capture.call_count, code
 
@@ -42,7 +43,7 @@ def test_an_entry_gives_the_code_that_tracing_gives_at_other_sizes(name):
     traced(entry.build(), **entry.batch(0))
     with switched_off():
         _, fresh = generated(entry, 1)
-    assert generated(entry, 1) == (0, fresh)
+    assert generated(entry, 1, to_run=name in ("Llama", "LoRA")) == (0, fresh)
 
 
 @pytest.mark.slow

@@ -101,7 +101,8 @@ def test_explain_reuses_the_trace_of_a_users_model():
     assert [count(), count()] == [1, 0]
 
 
-@pytest.mark.parametrize("adapt", [with_lora, pytest.param(lambda model: model, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["LoRA", "Llama"])
 def test_compile_reuses_the_trace_of_a_librarys_model(adapt):
     def count():
         model = adapt(tiny("llama", num_hidden_layers=1))
