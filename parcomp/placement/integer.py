@@ -9,6 +9,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
 Terms = Mapping[Any, float]
+# Bytes are counted in whole parts of the largest amount, since HiGHS prints to the process's stdout when a
+# solution misses a bound by rounding.
+GRAINS = 2**14
 # Nodes and not seconds, so that every rank gets the same answer.
 _OPTIONS = {"node_limit": 2000, "mip_rel_gap": 1e-4}
 
@@ -17,14 +20,12 @@ class IntegerProgram:
     def __init__(self) -> None:
         self._columns: dict[Hashable, int] = {}
         self._most: list[float] = []
-        self._is_whole: list[bool] = []
         self._rows: list[tuple[Terms, float, float]] = []
 
-    def add(self, name: Hashable, most: float = 1, is_whole: bool = True) -> None:
-        """A variable from 0 to `most`."""
+    def add(self, name: Hashable, most: float = 1) -> None:
+        """A whole number from 0 to `most`."""
         self._columns[name] = len(self._columns)
         self._most.append(most)
-        self._is_whole.append(is_whole)
 
     def require(self, terms: Terms, least: float = -math.inf, most: float = math.inf) -> None:
         """Bounds a weighted sum, in which a name that was never added counts as zero."""
@@ -46,7 +47,7 @@ class IntegerProgram:
         found = milp(
             [costs.get(name, 0.0) for name in columns],
             constraints=constraints,
-            integrality=self._is_whole,
+            integrality=1,
             bounds=Bounds(0, self._most),
             options=dict(_OPTIONS),
         ).x

@@ -13,7 +13,7 @@ from parcomp.ir.program import Program, Segment
 from parcomp.ir.schedule import Schedule
 from parcomp.passes.place import Changes, Recipe, policies
 from parcomp.passes.schedule import ordered_tasks, unchecked_schedule
-from parcomp.placement.integer import IntegerProgram
+from parcomp.placement.integer import GRAINS, IntegerProgram
 from parcomp.placement.options import Kind, Offloading, Option, options, placed
 from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
@@ -23,7 +23,6 @@ from parcomp.runtime.pinned import BLOCK
 AIM = 0.97
 _MOST_VARIANTS = 3
 _ROUNDS = 6
-_GRAIN = 2**14  # parts of the most that a step keeps
 _LITTLE_WAITING = 0.01  # of a step
 
 
@@ -200,8 +199,7 @@ class _Mixer:
                 program.require({name: 1, ("used", name): -len(steps)}, most=0)
             program.require(dict.fromkeys(names, 1), least=len(steps), most=len(steps))
             program.require({("used", name): 1 for name in names}, most=_MOST_VARIANTS)
-        # Whole numbers: HiGHS prints to the process's stdout when a solution misses a bound by rounding.
-        unit = max(max(x.kept, x.offloaded, 1) for x in offers.values()) / _GRAIN
+        unit = max(max(x.kept, x.offloaded, 1) for x in offers.values()) / GRAINS
         slowest = max(x.seconds for x in offers.values()) or 1.0
         kept = {name: round(x.kept / unit) for name, x in offers.items()}
         program.require(kept, most=math.inf if room is None else _floor(room / unit))
@@ -214,7 +212,7 @@ class _Mixer:
             name: (x.seconds - fastest[name[0]]) / slowest for name, x in offers.items()
         }
         if room is None:
-            costs = {name: kept[name] / _GRAIN + 1e-3 * costs[name] for name in offers}
+            costs = {name: kept[name] / GRAINS + 1e-3 * costs[name] for name in offers}
         # One more variant has to earn its place in the generated code.
         counts = program.minimise(costs | {("used", name): 2e-3 for name in offers})
         if counts is None:

@@ -5,7 +5,6 @@ Each is the optimum of an integer program over the values, at some price in seco
 
 import enum
 import itertools
-import math
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from parcomp.ir.schedule import Phase
 from parcomp.passes.overlap import overlap_segment
 from parcomp.passes.place import Changes, Policy, by_policy, keys, place_segment
 from parcomp.passes.reuse import reuse_segment
-from parcomp.placement.integer import IntegerProgram
+from parcomp.placement.integer import GRAINS, IntegerProgram
 
 KEEP, RECOMPUTE, OFFLOAD = Placement
 
@@ -168,14 +167,16 @@ class _Search:
             for one, other in itertools.pairwise(node.users) if packet(node) is ops.split_rotary else ():
                 for choice in (KEEP, OFFLOAD) if one in self._bytes and other in self._bytes else ():
                     program.require({(one, choice): 1, (other, choice): -1}, least=0, most=0)
-        # What a copy cannot hide stalls computation. In units of the largest value, as all bytes are.
-        copied = {(x, OFFLOAD): size / self._largest for x, size in self._bytes.items()}
-        program.add("exposed", most=math.inf, is_whole=False)
-        program.require(copied | {"exposed": -1}, most=self._hidden / self._largest)
+        # What a copy cannot hide stalls computation.
+        grain = self._largest / GRAINS
+        copied = {(x, OFFLOAD): round(size / grain) for x, size in self._bytes.items()}
+        hidden = round(self._hidden / grain)
+        program.add("exposed", most=sum(copied.values()))
+        program.require(copied | {"exposed": -1}, most=hidden)
         if self._kind.offloading is Offloading.MAY and self._kind.policy is not Policy.CHEAP:
             # Waiting for a copy is worth it only for an input, which nothing could recompute.
-            inputs = sum(size for x, size in self._bytes.items() if x.op == "placeholder")
-            program.require(copied, most=max(self._hidden, inputs) / self._largest + 1e-6)
+            inputs = sum(n for (x, _), n in copied.items() if x.op == "placeholder")
+            program.require(copied, most=max(hidden, inputs))
         return program
 
     def _solve(self, price: float, counts_small: bool = False) -> _Point:
@@ -185,7 +186,7 @@ class _Search:
         costs |= {(x, KEEP): price * size for x, size in sizes.items()}
         costs |= {(x, RECOMPUTE): self._seconds.get(x, 0) + 1e-5 * self._forward_s for x in self._bytes}
         costs |= {(x, OFFLOAD): self._traffic_s(size) for x, size in self._bytes.items()}
-        costs["exposed"] = self._stall_s(self._hidden + self._largest)
+        costs["exposed"] = self._stall_s(self._hidden + self._largest) / GRAINS
         chosen = self._program.minimise({name: 1e3 * cost / self._forward_s for name, cost in costs.items()})
         assert chosen is not None, "the policy's own placement meets every requirement"
         kept, away = ([x for x in self._bytes if (x, choice) in chosen] for choice in (KEEP, OFFLOAD))
