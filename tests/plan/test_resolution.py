@@ -91,7 +91,10 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
             resolve(plan, world=world, on_gpu=False)
             working = [tokens]
         except PlanError as error:
-            working = [int(n) for n in re.findall(r"\d+", str(error).partition("Use ")[2])]
+            counts, _, wider = str(error).partition("Use ")[2].partition("With tp=")
+            working = [int(n) for n in re.findall(r"\d+", counts)]
+            if wider:
+                resolve(replace(plan, tp=int(wider.split()[0])), world=world, on_gpu=False)
         assert working
         for count in working:
             resolved = resolve(replace(plan, global_tokens=count), world=world, on_gpu=False)
