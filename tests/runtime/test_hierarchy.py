@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parcomp
+from parcomp.measure.wire import fake_world
 from parcomp.runtime import collectives
 from parcomp.runtime.mesh import build_mesh, join_world
 from parcomp.runtime.routes import route_of
@@ -156,19 +157,14 @@ def test_uneven_nodes_are_refused_on_every_rank():
 @on_ranks(1)
 @small_pieces()
 def test_one_process_plays_a_rank_of_many_nodes():
-    from benchmarks.wire import join_fake_world
-
     dist.destroy_process_group()
-    join_fake_world(64)
-    try:
+    with fake_world(64):
         model = parcomp.compile(build(Gpt), parcomp.Plan(keep_logits=True, **hierarchical(8, shard=32)))
         with mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather:
             call(Gpt)(model, 0)
         groups = {tuple(dist.get_process_group_ranks(each.args[2])) for each in gather.call_args_list}
         assert groups == {(0, 8, 16, 24), tuple(range(8))}
         assert all(p.grad is not None for p in model.parameters())
-    finally:
-        dist.destroy_process_group()
 
 
 @slow
