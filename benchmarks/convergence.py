@@ -15,8 +15,8 @@ from benchmarks.cases import eager, llama
 from benchmarks.curves import follows, loss_curve
 from benchmarks.peers import fsdp2
 from benchmarks.weights import draw_weights, empty_llama, install
-from benchmarks.wire import join_fake_world
 from examples.text import byte_tokens, python_manual, windows
+from parcomp.measure.wire import fake_world
 
 #: Model, batch and length. The CPU's is only large enough to check this script.
 SIZES = {"cuda": (llama(256, 512, 1536, 8, 8, 4), 8, 512), "cpu": (llama(256, 64, 192, 2, 4, 2), 2, 64)}
@@ -38,7 +38,6 @@ def main() -> int:
         parser.error("--device cuda needs a GPU, and --device cpu needs none to be visible")
     device = torch.device(args.device)
     config, batch, length = SIZES[args.device]
-    join_fake_world(1)
 
     def fresh() -> LlamaForCausalLM:
         model = empty_llama(config)
@@ -50,7 +49,8 @@ def main() -> int:
     print(
         f"{model.num_parameters():,} parameters, {args.steps} steps of {batch} x {length} bytes", flush=True
     )
-    reference = loss_curve(fsdp2(model, eager("none")), batches, LEARNING_RATE).tolist()
+    with fake_world(1):
+        reference = loss_curve(fsdp2(model, eager("none")), batches, LEARNING_RATE).tolist()
     print(f"FSDP2 went from {reference[0]:.4f} to {reference[-1]:.4f}.", flush=True)
     losses = loss_curve(parcomp.compile(fresh(), parcomp.Plan(precision="bf16")), batches, LEARNING_RATE)
 

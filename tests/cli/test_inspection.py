@@ -73,6 +73,7 @@ def test_search_opens_tp_and_batch_unless_they_are_given(tmp_path):
     assert tried("plan.toml", "batch") == {4, 8, 16, 32, 64}
 
 
+@pytest.mark.slow
 def test_search_writes_nothing_and_advises_where_no_plan_fits(tmp_path):
     (tmp_path / "best.toml").write_text("as it was")
     done = run(f"search {STACK} --tp 1 --batch 4 --memory 100kB -o best.toml", 1)

@@ -14,6 +14,7 @@ from tests.zoo import ZOO
 
 PAGE = ROOT / "docs" / "models.md"
 COLUMNS = [{"shard": 2}, {"shard": 2, "tp": 2}, {"shard": 1, "tp": 4}]
+IN_CI = ("Llama", "GPT-2", "Mixtral", "BERT", "ResNet")  # one of each kind
 
 
 def cell(name, plan):
@@ -35,7 +36,7 @@ def cell(name, plan):
 
 
 @pytest.mark.filterwarnings("ignore:parcomp runs this model's own")
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in IN_CI)) for x in ZOO])
 @pytest.mark.parametrize(
     "column", [pytest.param(i, id=str(x), marks=[pytest.mark.slow] * (i != 1)) for i, x in enumerate(COLUMNS)]
 )

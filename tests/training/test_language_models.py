@@ -67,7 +67,7 @@ def test_mixtral_matches_when_experts_get_no_token_on_one_rank():
     trial.train(accumulate(lambda rank: [ragged(1) if rank else tokens(0, rows=1, length=3)]))
 
 
-@pytest.mark.parametrize(("world", "shard"), [(2, 1), (2, 2), (4, 4)])
+@pytest.mark.parametrize(("world", "shard"), [(2, 1), (2, 2), pytest.param(4, 4, marks=pytest.mark.slow)])
 @on_ranks()
 def test_router_loss_has_the_same_weight_under_every_plan(world, shard):
     model = tiny("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
