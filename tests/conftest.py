@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.beyond_ci import BEYOND_CI
 from tests.ranks import Ranks
 
 GPU_TESTS = Path(__file__).parent / "gpu"
@@ -36,7 +37,8 @@ def gpu_ranks(request):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        is_slow = item.get_closest_marker("slow") or item.nodeid.startswith(BEYOND_CI)
+        if is_slow and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
         dry_run = config.getoption("--dry-run-gpu") and item.path.is_relative_to(GPU_TESTS)
         if item.get_closest_marker("gpu") and not (dry_run or torch.cuda.is_available()):

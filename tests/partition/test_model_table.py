@@ -14,7 +14,7 @@ from tests.zoo import ZOO
 
 PAGE = ROOT / "docs" / "models.md"
 COLUMNS = [{"shard": 2}, {"shard": 2, "tp": 2}, {"shard": 1, "tp": 4}]
-IN_CI = ("Llama", "GPT-2", "Mixtral", "BERT", "ResNet")  # one of each kind
+IN_CI = ("GPT-2", "Mixtral")
 
 
 def cell(name, plan):

@@ -97,12 +97,11 @@ def test_a_bad_path_is_refused(awkward, tmp_path, name, message):
 
 
 def test_a_failed_write_leaves_the_old_file(awkward, tmp_path, monkeypatch):
-    def fill_the_disk(path, data):
-        path.write_text("half")
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "a.dot").write_text("old")
-    monkeypatch.setattr(type(tmp_path), "write_bytes", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(ParcompError, match="No space left"):
         write(tmp_path / "a.dot", *awkward, "a title")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -1,5 +1,7 @@
 """`parcomp.explain` takes a model as it finds it, leaves it so, and says what it assumed."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -46,7 +48,7 @@ def test_a_compiled_model_is_explained_under_another_plan_and_still_runs(ranks):
 
 @pytest.fixture
 def untraced(monkeypatch):
-    monkeypatch.setattr(inquiry.Study, "offline", lambda *_: None)
+    monkeypatch.setattr(inquiry.Study, "offline", lambda *_: mock.Mock(**{"example.stretches": (True, True)}))
 
 
 @pytest.mark.parametrize(
