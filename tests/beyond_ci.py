@@ -26,6 +26,7 @@ BEYOND_CI = (
     "tests/planner/test_gradients.py::test_global_tokens_makes_the_planner",
     "tests/runtime/test_hierarchy.py::test_weights_and_gradients_travel_in_bf16",
     "tests/test_benchmarks.py::test_both_sides_compute_the_unmodified_models_loss",
+    "tests/test_benchmarks.py::test_one_rank_steps_train_the_model",
     "tests/test_examples.py::test_train_starts_from_the_folders_weights",
     "tests/training/test_launch.py::test_script_trains_and_exits_cleanly[torchrun",
 )
