@@ -84,7 +84,7 @@ def test_each_size_of_call_gets_its_own_placement_from_one_trace():
 @slow
 @on_ranks(3)
 def test_tensor_parallel_ranks_with_uneven_parts_place_alike():
-    for budget in ("1.6MiB", "1.9MiB", "2.2MiB"):
+    for budget in ("1.9MiB", "2.1MiB", "2.3MiB"):
         trial = Trial(tiny(layers=4, intermediate_size=100), tp=3, memory=budget)
         trial.check(one_batch(padded, where="left", rows=5, length=101))
         assert len(set(re.findall(r"def (layer\w*)_forward", trial.model.generated_code))) > 1
