@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parcomp.trace.watch import Watch
+from parcomp.trace.watch import call_mixed
 
 
 def mixing(model: nn.Module, compute: torch.dtype) -> AbstractContextManager[Any]:
@@ -19,11 +19,11 @@ def mixing(model: nn.Module, compute: torch.dtype) -> AbstractContextManager[Any
     return _Mixing(compute) if is_needed else nullcontext()
 
 
-class _Mixing(Watch):
+class _Mixing(TorchFunctionMode):
     """The casts of a trace, without its refusals."""
 
     def __init__(self, compute: torch.dtype) -> None:
-        TorchFunctionMode.__init__(self)
+        super().__init__()
         self._compute = compute
 
     def __torch_function__(
@@ -33,4 +33,4 @@ class _Mixing(Watch):
         kinds = {
             x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()
         }
-        return self._mixed(func, args, kwargs) if len(kinds) > 1 else func(*args, **kwargs)
+        return call_mixed(self._compute, func, args, kwargs) if len(kinds) > 1 else func(*args, **kwargs)

@@ -116,23 +116,25 @@ class Watch(TorchFunctionMode):
         if torch.is_inference_mode_enabled():  # which, unlike no_grad, leaves no mark in the graph
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
-            result = self._mixed(func, args, kwargs)
+            result = call_mixed(self._compute, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         self._certainties.note(func, args, tensors, result)
         return result
 
-    def _mixed(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _PRODUCTS:
-            return _call_in(self._compute, func, args, kwargs)
-        if name in _NORMS:
-            return _call_in(torch.float32, func, args, kwargs).to((*args, *kwargs.values())[0].dtype)
-        if name in _LOSSES or name.endswith("_loss"):
-            return _call_in(torch.float32, func, args, kwargs)
-        if name.strip("_") in _BLENDS and args and args[0].is_floating_point():
-            return _call_in(args[0].dtype, func, args, kwargs)
-        return func(*args, **kwargs)
+
+def call_mixed(compute: torch.dtype, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls an operator whose floating arguments differ in dtype."""
+    name = getattr(func, "__name__", "")
+    if name in _PRODUCTS:
+        return _call_in(compute, func, args, kwargs)
+    if name in _NORMS:
+        return _call_in(torch.float32, func, args, kwargs).to((*args, *kwargs.values())[0].dtype)
+    if name in _LOSSES or name.endswith("_loss"):
+        return _call_in(torch.float32, func, args, kwargs)
+    if name.strip("_") in _BLENDS and args and args[0].is_floating_point():
+        return _call_in(args[0].dtype, func, args, kwargs)
+    return func(*args, **kwargs)
 
 
 def _on_cpu(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
