@@ -6,15 +6,14 @@ rows; one that would get none gets a filler, which keeps it in step and counts f
 
 import functools
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
 
+from parcomp.checkpoint.generators import generators
 from parcomp.errors import ParcompError
 from parcomp.runtime.draws import mix, seeded
 
@@ -164,25 +163,24 @@ class _Stream(IterableDataset[Any]):
 
 def _drawing_apart(batches: Iterator[list[Any]], seed: int) -> Iterator[list[Any]]:
     """Reads under global generators that only the reading advances, so all ranks shuffle a stream alike."""
-    own: Any = (
-        random.Random(seed).getstate(),
-        numpy.random.RandomState(seed % 2**32).get_state(),
-        torch.Generator().manual_seed(seed).get_state(),
-    )
+    hosts = [generator for name, generator in generators().items() if name != "cuda"]
+
+    def swap(states: list[Any]) -> list[Any]:
+        before = [generator.get() for generator in hosts]
+        for generator, state in zip(hosts, states, strict=True):
+            generator.set(state)
+        return before
+
+    outer = [generator.get() for generator in hosts]
+    for generator in hosts:
+        generator.seed(seed)
+    own = swap(outer)
     while True:
-        outer = _swap_generators(*own)
+        outer = swap(own)
         try:
             batch = next(batches, None)
         finally:
-            own = _swap_generators(*outer)
+            own = swap(outer)
         if batch is None:
             return
         yield batch
-
-
-def _swap_generators(pythons: Any, numpys: Any, torchs: Any) -> tuple[Any, Any, Any]:
-    before = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    random.setstate(pythons)
-    numpy.random.set_state(numpys)
-    torch.set_rng_state(torchs)
-    return before
