@@ -212,3 +212,9 @@ class Dispatcher(Installed):
                 f"the call is under autocast to {torch.get_autocast_dtype(kind)}, and the plan has "
                 f"precision={self._plan.precision!r}. The plan decides: remove the autocast."
             )
+
+
+def dispatcher_of(model: object) -> Dispatcher | None:
+    """None for anything but a compiled model."""
+    forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
+    return forward if isinstance(forward, Dispatcher) else None

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from parcomp.dispatch import Dispatcher
+from parcomp.dispatch import dispatcher_of
 from parcomp.errors import ParcompError
 from parcomp.monitor import memory
 from parcomp.monitor.calls import Calls
@@ -41,8 +41,7 @@ class Monitor:
         jsonl: Location | None = None,
         tensorboard: Location | None = None,
     ) -> None:
-        dispatcher = vars(model).get("forward") if isinstance(model, nn.Module) else None
-        if not isinstance(dispatcher, Dispatcher):
+        if (dispatcher := dispatcher_of(model)) is None:
             raise ParcompError(
                 f"Monitor watches a compiled model, and this {type(model).__name__} is none. "
                 "Pass what parcomp.compile returned."

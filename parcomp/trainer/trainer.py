@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from transformers.trainer_utils import has_length
 
 from parcomp import api
-from parcomp.dispatch import Dispatcher
+from parcomp.dispatch import dispatcher_of
 from parcomp.errors import ParcompError, PlanError, TraceError
 from parcomp.example import Arguments
 from parcomp.plan import Plan
@@ -52,7 +52,7 @@ class Trainer(Checkpointing):
         with together(self._world, "Give every rank the same ones.", "parcomp.Trainer") as facts:
             arguments.refuse_conflicts(args, self._world)
             facts["TrainingArguments"] = arguments.shared_settings(args)
-            is_compiled = _is_compiled(model)
+            is_compiled = dispatcher_of(model) is not None
             _check(is_compiled, plan, example, weights, options)
             evaluates = options.get("eval_dataset", others[2] if len(others) > 2 else None) is not None
             plan = arguments.plan_for(
@@ -241,12 +241,8 @@ class Trainer(Checkpointing):
         return None if loss is None else self._shares.global_loss(loss), logits, labels
 
 
-def _is_compiled(model: object) -> bool:
-    return isinstance(model, nn.Module) and isinstance(vars(model).get("forward"), Dispatcher)
-
-
 def _in_fp32(module: nn.Module, args: Any, output: Any) -> Any:
-    if not _is_compiled(module):
+    if dispatcher_of(module) is None:
         return None
     return pytree.tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, output)
 
