@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import parcomp
 from parcomp import CheckpointError
-from parcomp.checkpoint import saving
+from parcomp.checkpoint import index, saving
 from parcomp.checkpoint.places import Places
 from parcomp.runtime.meeting import Meeting, name_ranks
 from tests.checkpoint import runs
@@ -278,3 +278,14 @@ def test_a_rank_that_stops_writing_is_named_and_nothing_appears(tmp_path):
         parcomp.save(tmp_path / "step-1", state, timeout=1.5)
     assert "rank 1 made no progress" in str(error.value)
     assert parcomp.latest(tmp_path) is None
+
+
+@on_ranks(2)
+def test_a_rank_reads_only_the_tables_of_tensors_that_it_has_a_part_of(tmp_path):
+    state = {"model": runs.small({"shard": 2}, stepped=False)["model"]}
+    parcomp.save(tmp_path, state)
+    with mock.patch.object(index, "read_span", wraps=index.read_span) as read:
+        parcomp.load(tmp_path, state)
+    tables = " ".join(call.args[2] for call in read.call_args_list)
+    held = {name: bool(p.local.numel()) for name, p in state["model"].named_parameters()}
+    assert {name: name in tables for name in held} == held and not all(held.values())
