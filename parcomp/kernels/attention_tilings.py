@@ -31,7 +31,7 @@ TILINGS: Tilings = {
 # Hopper's products want 64 rows for every four warps, and it has more shared memory.
 HOPPER_TILINGS: Tilings = TILINGS | {
     (2, 64): (Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3, registers=128), Tiling(64, 64, 4, 3)),
-    (2, 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
+    (2, 128): (Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
     (2, 256): (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3, apart=True)),
 }
 
