@@ -15,6 +15,7 @@ from parcomp.dispatch import Dispatcher
 from parcomp.errors import ParcompError, PlanError, TraceError
 from parcomp.example import Arguments
 from parcomp.kernels import te
+from parcomp.kernels.backend import start_triton
 from parcomp.loading import fill, with_exact_buffers
 from parcomp.passes.schedule import itinerary
 from parcomp.plan import Plan
@@ -49,6 +50,7 @@ def compile(
     model is as it was.
     """
     world = join_world()
+    start_triton(world.device)
     with together(world) as facts:
         check_arguments(model, plan, example, weights, seed)
         if plan and plan.kernels == "te":

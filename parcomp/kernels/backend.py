@@ -1,6 +1,8 @@
 """Imports Triton where it exists, and decides between a kernel and its twin."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,16 @@ try:
 except ImportError:  # Triton has no build for macOS or Windows, where only the twins run.
     triton = tl = None
 
-__all__ = ["INTERPRETED", "has_fp8", "hopper_processors", "jit", "runs_triton", "tl", "triton"]
+__all__ = [
+    "INTERPRETED",
+    "has_fp8",
+    "hopper_processors",
+    "jit",
+    "runs_triton",
+    "start_triton",
+    "tl",
+    "triton",
+]
 
 # For kernels to branch on: the interpreter runs no PTX.
 INTERPRETED = triton and tl.constexpr(triton.knobs.runtime.interpret)
@@ -28,6 +39,17 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 def runs_triton(tensor: torch.Tensor) -> bool:
     """Whether an operator on this tensor launches its Triton kernel, and not its twin."""
     return tensor.is_cuda and triton is not None
+
+
+@functools.cache
+def start_triton(device: torch.device) -> None:
+    """Before its first launch, Triton hashes its own 400 MB library. A thread does that beside the trace."""
+    if device.type != "cuda" or triton is None:
+        return
+    with contextlib.suppress(ImportError):  # It only saves time, and Triton may move it.
+        from triton.runtime.cache import triton_key
+
+        threading.Thread(target=triton_key, name="parcomp-triton").start()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from parcomp.trace import adapters, huggingface
 
 # Repeated, this is no number that an initialiser gives, and as a bool it is neither value.
 _SENTINEL_BYTE = 0xFE
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by an element's bytes
 _CHECKED_AT_ONCE = 2**22  # elements
 _LAYER = re.compile(r"(.*?\.)??\d+(?=\.)")
 
@@ -154,5 +155,8 @@ def _place(copy: nn.Module, name: str) -> tuple[dict[str, torch.Tensor], str]:
 def _is_filled(value: torch.Tensor) -> bool:
     if value.is_meta:
         return False
-    parts = value.contiguous().view(-1, 1).split(_CHECKED_AT_ONCE)
-    return not any(x.view(torch.uint8).eq(_SENTINEL_BYTE).all(dim=1).any() or x.isnan().any() for x in parts)
+    words = _WORDS.get(value.itemsize, torch.int64)
+    sentinel = int.from_bytes([_SENTINEL_BYTE] * words.itemsize, "little", signed=True)
+    parts = value.contiguous().view(-1).split(_CHECKED_AT_ONCE)
+    # The device is waited for once: a large model has tens of thousands of parts.
+    return not torch.stack([x.view(words).eq(sentinel).any() | x.isnan().any() for x in parts]).any()
