@@ -19,6 +19,9 @@ from parcomp.kernels.rows import as_matrix, ceil_div
 # running at one time share their operands in the cache.
 SIDE, STEP, BAND = 128, 64, 16
 LAUNCH = {"num_warps": 8, "num_stages": 4}
+# The most tiles that one program takes. A program needs a whole processor, and a collective holds some. If
+# programs lasted as long as the kernel, one that had to wait for a processor would double its time.
+TURNS = 4
 # With fewer tiles cuBLAS's smaller ones fill the GPU better. The GEMM's cost grows with its depth, and the
 # saving does not. Both limits are estimates from one measured shape, Llama-2-7B's on an H100.
 FEWEST_WAVES, DEEPEST = 4, 8192
@@ -49,7 +52,7 @@ def _store_gradients(
     y.store([row, column], output)
 
 
-@jit(do_not_specialize=["rows"])
+@jit(do_not_specialize=["rows", "shift"])
 def linear_gated_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
@@ -58,6 +61,7 @@ def linear_gated_kernel(
     dgate: tl.tensor_descriptor,
     dup: tl.tensor_descriptor,
     rows: int,
+    shift: int,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -68,10 +72,14 @@ def linear_gated_kernel(
 ) -> None:
     """Descriptors read zeros and write nothing past an edge, and do their own addressing in 64 bits.
 
+    Each set of `PROGRAMS` programs shares the next `shift` tiles.
+
     Forward has no `grad`. Backward takes a tile in two parts, which is what shared memory has room for.
     """
     across, down = (WIDTH + SIDE - 1) // SIDE, tl.cdiv(rows, SIDE)
-    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+    start = tl.program_id(0) // PROGRAMS * shift
+    stop = tl.minimum(start + shift, down * across)
+    for tile in tl.range(start + tl.program_id(0) % PROGRAMS, stop, PROGRAMS, flatten=True):
         top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
         height = tl.minimum(down - top, BAND)
         row, column = (top + place % height) * SIDE, place // height * SIDE
@@ -101,8 +109,10 @@ def _run(x: Tensor, weight: Tensor, activation: str, programs: int, y: Tensor, *
         *(TensorDescriptor.from_tensor(as_matrix(tensor), block) for tensor in (y, *backward)),
         *(() if backward else (None, None, None)),
     )
-    sizes = x.numel() // depth, activation, width, depth, programs, SIDE, STEP, BAND
-    linear_gated_kernel[(programs,)](*descriptors, *sizes, **LAUNCH)
+    rows, shift = x.numel() // depth, TURNS * programs
+    sets, rest = divmod(ceil_div(rows, SIDE) * ceil_div(width, SIDE), shift)
+    sizes = rows, shift, activation, width, depth, programs, SIDE, STEP, BAND
+    linear_gated_kernel[(sets * programs + min(rest, programs),)](*descriptors, *sizes, **LAUNCH)
 
 
 def launch(x: Tensor, weight: Tensor, activation: str, programs: int) -> Tensor:
