@@ -10,7 +10,7 @@ from parcomp.cost.work import ATEN_CALL
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Schedule, Task
 from parcomp.kernels.cublas import WORKSPACE
-from parcomp.plan.resolution import settled
+from parcomp.plan import Plan
 from parcomp.runtime.buffers import MASTER_DTYPE
 
 # The host's time, in launches, to check a step's arguments and start its graph.
@@ -19,13 +19,18 @@ _REPLAY = 1.0
 _WORKSPACES = 2 * WORKSPACE
 
 
+def _lends(plan: Plan) -> bool:
+    """Whether a gradient becomes `.grad` where the graphs wrote it."""
+    return plan.shard == 1 and plan.reduce == "fp32"
+
+
 class ReplayedPrices(Prices):
     def __init__(self, schedule: Schedule, job: Job) -> None:
         super().__init__(schedule.program, job)
         self._steps = schedule.replayed
         self._units = {unit for index in self._steps for unit in schedule.program.steps[index].units}
-        # Unsharded, a gradient would have stayed where it was written.
-        self._is_copied_out = job.plan.shard == 1 and job.plan.reduce == "fp32"
+        # The second call of a step moves the first one's gradient out of the graphs' way.
+        self._is_copied_out = _lends(job.plan) and job.plan.accumulate > 1
 
     def of(self, task: Task) -> Priced:
         priced = super().of(task)
@@ -66,11 +71,8 @@ class ReplayedWalk(Walk):
             self._fix([self._gradients.get(task.subject)], "buffers")
 
     def _reduce(self, task: Task) -> None:
-        if task.subject not in self._units or self._accumulates:
-            return super()._reduce(task)
-        elements = self._program.storage.units[task.subject].trained.size // settled(self._plan.shard)
-        self._new(elements * MASTER_DTYPE.itemsize, "gradients")
-        return None
+        if task.subject not in self._units or not _lends(self._plan):
+            super()._reduce(task)
 
     def _enter(self, task: Task) -> None:
         """What comes from outside the graphs is copied in, once."""

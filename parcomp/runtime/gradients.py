@@ -44,6 +44,7 @@ class Gradients:
         if buffer is not None:
             self._whole[unit] = shards.gradient_buffers[buffer][:size]
         elif self._recording and unit in self._recording.what.units:
+            self._recording.take_back(unit)
             self._whole[unit] = self._recording.memory("gradient", unit, size, shards.reduce_dtype)
         else:
             self._whole[unit] = torch.empty(size, dtype=shards.reduce_dtype, device=shards.device)
@@ -60,8 +61,7 @@ class Gradients:
 
         mean = kept = shards.route.landing(whole)
         is_as_kept = whole.dtype == MASTER_DTYPE and not shards.on_host
-        # The next call writes over a recording's memory, so that never becomes `.grad`.
-        if new and (mesh.shard > 1 or not is_as_kept or (self._recording and self._recording.holds(whole))):
+        if new and (mesh.shard > 1 or not is_as_kept):
             kept = shards.new_slice(mean.numel())
             mean = kept if is_as_kept and mesh.shard > 1 else mean
         self._in_flight[unit] = kept
@@ -81,8 +81,12 @@ class Gradients:
                 (link.download if catches_up else link.add_to_kept)(totals, addends)
             if kept is not mean:
                 link.download([kept], [mean])
-        for piece in new:
-            piece.parameter.grad = ShardedTensor(kept[piece.start : piece.stop], piece.ownership)
+        parts = [kept[piece.start : piece.stop] for piece in new]
+        if self._recording and self._recording.holds(kept):
+            parts = [part.detach() for part in parts]  # A view would keep its base after it had moved.
+            self._recording.lend(unit, parts)
+        for piece, part in zip(new, parts, strict=True):
+            piece.parameter.grad = ShardedTensor(part, piece.ownership)
 
     def wait(self, unit: int) -> None:
         """Holds later computation until a unit is reduced, after which its buffer is free."""

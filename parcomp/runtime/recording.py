@@ -7,6 +7,7 @@ runs the functions.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Recording:
         self.steps: list[_Step] = []
         self.is_spoilt = False  # whether a call has strayed from it
         self._own: dict[object, Tensor] = {}
+        self._lent: dict[int, list[weakref.ref[Tensor]]] = {}
         self._fixed: set[int] = set()
         self.adopt(lasting)
 
@@ -56,6 +58,21 @@ class Recording:
             self._own[kind, unit] = torch.empty(size, dtype=dtype, device=self.graphs.device)
             self.adopt([self._own[kind, unit]])
         return self._own[kind, unit]
+
+    def lend(self, unit: int, parts: Iterable[Tensor]) -> None:
+        """Lets these slices of a unit's gradient be `.grad`, until `take_back`."""
+        self._lent[unit] = list(map(weakref.ref, parts))
+
+    def take_back(self, unit: int) -> None:
+        """Moves the lent slices that anyone still holds, so that the unit's gradient can be written again.
+
+        Every alias of a sharded tensor has the very same local part, so all of them follow.
+        """
+        if held := [part for ref in self._lent.get(unit, ()) if (part := ref()) is not None]:
+            moved = self._own["gradient", unit].clone()
+            for part in held:
+                part.data = moved[part.storage_offset() :][: len(part)]
+        self._lent.pop(unit, None)
 
     def adopt(self, tensors: Iterable[Any]) -> None:
         self._fixed.update(_address(x) for x in tensors if isinstance(x, Tensor) and x.numel())

@@ -30,6 +30,17 @@ def test_outputs_and_gradients_are_the_users_own():
 
 
 @on_ranks(1, pool="gpu_ranks")
+def test_gradients_are_lent():
+    checks.check_lent_gradients()
+
+
+@pytest.mark.parametrize("position", [1, 4], ids=["in forward", "in backward"])
+@on_ranks(1, pool="gpu_ranks")
+def test_a_call_that_strays_matches(position):
+    checks.test_a_call_that_strays_from_its_recording_matches(position)
+
+
+@on_ranks(1, pool="gpu_ranks")
 def test_graphs_change_no_bit():
     checks.check_the_same_bits(precision="bf16")
 

@@ -98,6 +98,30 @@ def check_what_the_user_holds():
         compare("held outputs", dict(enumerate(got)), dict(enumerate(then)))
 
 
+def check_lent_gradients():
+    """An unsharded gradient stays where the graphs wrote it, and moves only if it is still held."""
+    torch.manual_seed(0)
+    x, y = torch.randn(2, 4, 16).unbind()
+
+    def step(scale):
+        return lambda model, _: sum(z.square().sum() for z in model(x * scale, y)).backward()
+
+    with replaying() as seen:
+        trial = Trial(Bare(), example=(x, y), precision="fp32")
+        weight = trial.model.layers[1].weight
+        trial.check(step(1.0))
+        trial.check(step(2.0))
+        alias = weight.grad.detach()
+        place, then = alias.local.data_ptr(), alias.local.clone()
+        trial.check(step(3.0))
+        assert weight.grad.local.data_ptr() == place != alias.local.data_ptr()
+        assert torch.equal(alias.local, then)
+        trial.run(step(4.0))  # It adds to the last one.
+        trial.check_gradients()
+        assert weight.grad.local.data_ptr() != place
+    assert seen and all(seen)
+
+
 def check_the_same_bits(**plan):
     found = []
     for cuda_graphs in ("auto", "none"):
@@ -128,6 +152,10 @@ def test_masks_may_change():
 
 def test_outputs_and_gradients_are_the_users_own():
     check_what_the_user_holds()
+
+
+def test_gradients_are_lent():
+    check_lent_gradients()
 
 
 @pytest.mark.parametrize("position", [1, 4], ids=["in forward", "in backward"])
