@@ -56,6 +56,7 @@ CHAINS: dict[str, Callable[[Launch, Job], Work]] = {
     "activation_backward_and_output": _strips,
     "dropout_backward": _strips,
     "join_gradients": _strips,
+    "linear_bias_grad": _strips,
     "dropout_add": _dropout_add,
     "norm_rotary": _norm_rotary,
     "norm_rotary_backward": _norm_rotary_backward,

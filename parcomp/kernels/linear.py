@@ -1,9 +1,13 @@
 """A linear layer and its three gradients, each as one GEMM or sum that writes where it is wanted."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
+from parcomp.kernels.backend import runs_triton
 from parcomp.kernels.rows import as_matrix, rounded
+from parcomp.kernels.strips import launch_strips
 from parcomp.kernels.tiled import try_tiled
 
 
@@ -32,10 +36,12 @@ def linear(
     elif bias is None:
         if not try_tiled(out, rows, matrix, as_matrix(residual)):
             torch.addmm(as_matrix(residual), rows, matrix, out=out)
+    elif overwrite:
+        matmul_into(as_matrix(y.add_(bias)), rows, matrix, accumulate=True)
     else:
-        # addmm starts by copying its addend to the output, so this add takes the place of that copy.
-        torch.add(residual, bias, out=y)
-        matmul_into(out, rows, matrix, accumulate=True)
+        # The GEMM adds a bias for nothing, and torch's add is faster where it need not broadcast.
+        torch.addmm(bias, rows, matrix, out=out)
+        y.add_(residual)
     return y
 
 
@@ -56,6 +62,8 @@ def linear_weight_grad(
 
 def linear_bias_grad(grad: Tensor, out: Tensor | None = None) -> Tensor:
     """The gradient of `linear` for its bias, summed in fp32: in `grad`'s dtype, or written into `out`."""
+    if runs_triton(grad):
+        return cast(Tensor, launch_strips((grad,), None, True, out))
     if out is not None and out.dtype == torch.float32:
         return torch.sum(as_matrix(grad), 0, dtype=torch.float32, out=out)
     return rounded(as_matrix(grad).sum(0, dtype=torch.float32), grad.dtype, out)

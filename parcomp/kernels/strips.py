@@ -56,7 +56,8 @@ def strip_kernel(
             result *= s + value * slope
             if y is not None:
                 tl.store(y + row * WIDTH + column, value * s, inside)
-        tl.store(dx + row * dx_width + dx_start + column, result, inside)
+        if dx is not None:
+            tl.store(dx + row * dx_width + dx_start + column, result, inside)
         total += result
     if shares is not None:
         shares += strip.to(tl.int64) * dx_width + dx_start
@@ -65,7 +66,7 @@ def strip_kernel(
 
 def launch_strips(
     grads: Sequence[Tensor],
-    dx: Tensor,
+    dx: Tensor | None,
     need_bias: bool,
     bias_out: Tensor | None,
     kept: Tensor | None = None,
@@ -74,14 +75,15 @@ def launch_strips(
     y: Tensor | None = None,
     activation: str = "",
 ) -> Tensor | None:
-    """Lays `grads` side by side in `dx`, and returns the sum of its rows if that is needed.
+    """Lays `grads` side by side, in `dx` if given, and returns the sum of those rows if that is needed.
 
     A single gradient may be multiplied by `kept * scale`, or by the activation's slope at `x`, whose value
     there goes to `y`. All but `grads` are contiguous. `dx` may lie on the gradient, and `y` on `x`.
     """
-    whole, rows = dx.shape[-1], dx.shape[:-1].numel()
+    first = grads[0] if dx is None else dx
+    whole, rows = sum(grad.shape[-1] for grad in grads), first.shape[:-1].numel()
     strips = ceil_div(rows, TILES * ROWS)
-    shares = dx.new_empty((strips, whole), dtype=torch.float32) if need_bias else None
+    shares = first.new_empty((strips, whole), dtype=torch.float32) if need_bias else None
     start = 0
     for grad in grads:
         width = grad.shape[-1]
@@ -102,7 +104,7 @@ def launch_strips(
                 num_warps=WARPS,
             )
         start += width
-    return None if shares is None else sum_shares(shares, dx.dtype, bias_out)
+    return None if shares is None else sum_shares(shares, first.dtype, bias_out)
 
 
 def row_sum(value: Tensor, dtype: torch.dtype, need_bias: bool, bias_out: Tensor | None) -> Tensor | None:

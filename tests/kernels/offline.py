@@ -55,6 +55,7 @@ def call_every_chain(batch, length):
     kernels.activation_backward_and_output(kernels.activation(x, "gelu_tanh"), x, "gelu_tanh", True)
     kernels.dropout_backward(*kernels.dropout_add(x, x, 0.1), 0.1, True)
     kernels.join_gradients([x, x, x])
+    kernels.linear_bias_grad(x)
     rstd = kernels.rms_norm_add(x, weight, x, 1e-5)[1]
     kernels.layer_norm_backward_and_output(x, x, weight, rstd, rstd, True, weight)
     kernels.embedding_grad(x, torch.zeros(batch, length, dtype=torch.int64), 9, out=torch.zeros(9, 1600))

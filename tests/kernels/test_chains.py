@@ -101,3 +101,9 @@ def test_unknown_settings_are_refused():
         kernels.activation(x, "relu")
     with pytest.raises(ParcompError, match="rate 1"):
         kernels.dropout_add(x, x, 1.0)
+
+
+@pytest.mark.parametrize("rows", [(), (0,), (2, 75)])
+def test_a_bias_gradient_sums_strips_that_nothing_else_writes(make, rows):
+    grad = make(*rows, 140)[..., 3:]
+    assert_rounds(kernels.linear_bias_grad(grad), grad.float().reshape(-1, 137).sum(0), make.dtype)
