@@ -124,7 +124,7 @@ CASES = {
         variant(
             ONE_B, "gemma2", *one_rank(attention="flex"), config=models.GEMMA2_1B, batch=2, targets=LEVEL
         ),
-        Case("gpt2-xl", models.GPT2_XL, 8, 1024, 1, 12, one_rank(liger=False), LEVEL),
+        Case("gpt2-xl", models.GPT2_XL, 8, 1024, 1, 24, one_rank(liger=False), LEVEL, interleave=0),
         Case(
             "135m",
             models.SMOLLM2_135M,
@@ -151,7 +151,19 @@ CASES = {
             targets=(),
         ),
         SEVEN_B_SHORT,
-        Case("70b", models.LLAMA_2_70B, 2, 4096, 256, 2, BUDGET_70B, both(1.15), interleave=0, **LONG),
+        Case(
+            "70b",
+            models.LLAMA_2_70B,
+            2,
+            4096,
+            256,
+            2,
+            BUDGET_70B,
+            both(1.15),
+            interleave=0,
+            host_gib=64,
+            **LONG,
+        ),
         variant(
             SEVEN_B, "7b-overlap", *OVERLAP_7B, ranks=16, steps=2, targets=(), interleave=0, network="p4d"
         ),

@@ -61,6 +61,8 @@ class Case:
     contenders: tuple[Contender, ...]
     targets: tuple[Target, ...] = ()
     budget_gib: float | None = None
+    #: What parcomp may pin under a budget. A p4d node has 144 GiB for each rank.
+    host_gib: int = 32
     rows: Literal["full", "padded", "packed"] = "full"
     #: Steps before a contender's first block. Later blocks have one fewer.
     warm_up: int = 4
@@ -87,4 +89,4 @@ class Case:
     def pinned_gib(self, contender: Contender) -> int:
         """The host memory that a contender may offload to. Pinning a GiB takes half a second."""
         may_offload = not contender.is_peer and self.budget_gib and contender.plan.get("offload") != "none"
-        return 32 if may_offload and contender.plan.get("recompute") != "full" else 0
+        return self.host_gib if may_offload and contender.plan.get("recompute") != "full" else 0
