@@ -155,7 +155,7 @@ def _own() -> Iterator[Run]:
     """From docs/benchmarks.md. Its stand-in wire is a copy in the GPU's own memory."""
     cluster = Cluster(gpu="H100-80GB", nvlink_gb_per_s=GPUS["H100-80GB"].hbm_gb_per_s / 2)
     for name, ranks, recompute, step_s in (
-        ("llama3.2-1b", 1, "auto", 0.2625),
+        ("llama3.2-1b", 1, "auto", 0.2633),
         ("llama2-7b", 8, "full", 1.4399),
     ):
         fields = {"kernels": "triton", "reduce": "fp32", "recompute": recompute, "shard": ranks}
