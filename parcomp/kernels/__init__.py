@@ -7,6 +7,7 @@ Every result is fresh and contiguous, and no input changes, unless the caller pa
 from parcomp.kernels import te
 from parcomp.kernels.activation import activation, activation_backward, activation_backward_and_output
 from parcomp.kernels.attention import attention, attention_backward, attention_mask
+from parcomp.kernels.attention_share import share_attention, share_attention_backward
 from parcomp.kernels.cross_entropy import linear_cross_entropy
 from parcomp.kernels.dropout import dropout_add, dropout_backward
 from parcomp.kernels.embedding import embedding_grad
@@ -89,6 +90,8 @@ __all__ = [
     "rotary",
     "rotary_backward",
     "scale_gradient",
+    "share_attention",
+    "share_attention_backward",
     "split_rotary",
     "split_rotary_backward",
     "split_rotary_backward_fp8_scale",

@@ -39,7 +39,7 @@ def attention(
     Returns the contiguous output, and `lse` and `seed`, which only `attention_backward` can read. Dropout
     draws from torch's default generators: the CPU's or the device's, depending on the path.
     """
-    options = _options(q, k, v, mask, causal, window, scale, softcap, dropout)
+    options = checked_options(q, k, v, mask, causal, window, scale, softcap, dropout)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         path = _choose_path(q, k, options)
         out, lse, state = path.forward(q, k, v, options)
@@ -64,7 +64,7 @@ def attention_backward(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The contiguous gradients of q, k and v, by the path and with the dropout that forward used."""
-    options = _options(q, k, v, mask, causal, window, scale, softcap, dropout)
+    options = checked_options(q, k, v, mask, causal, window, scale, softcap, dropout)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         dq, dk, dv = path_taken(seed).backward(grad.to(q.dtype), q, k, v, out, lse, seed[:2], options)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
@@ -72,11 +72,12 @@ def attention_backward(
 
 def _choose_path(q: Tensor, k: Tensor, options: Options) -> Path:
     """The fastest path that computes this call."""
-    if q.numel() == 0:
-        return TWIN
-    if fused := fused_path(q, k, options):
-        return fused
-    return TRITON if runs_triton(q) and q.dtype in DTYPES and q.shape[3] <= MAX_DIM else TWIN
+    return (fused_path(q, k, options) if q.numel() else None) or general_path(q)
+
+
+def general_path(q: Tensor) -> Path:
+    """The fastest of those that take every option."""
+    return TRITON if q.numel() and runs_triton(q) and q.dtype in DTYPES and q.shape[3] <= MAX_DIM else TWIN
 
 
 def path_taken(seed: Tensor) -> Path:
@@ -84,7 +85,7 @@ def path_taken(seed: Tensor) -> Path:
     return PATHS[len(seed) - 2]
 
 
-def _options(
+def checked_options(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -94,10 +95,11 @@ def _options(
     scale: float,
     softcap: float,
     dropout: float,
+    is_share: bool = False,
 ) -> Options:
     """Checks what the kernels take on trust, and drops a mask or window that hides nothing."""
     batch, length, heads, dim = q.shape
-    groups = k.shape[2]
+    length, groups = k.shape[1] if is_share else length, k.shape[2]
     if not k.shape == v.shape == (batch, length, groups, dim) or heads % groups:
         raise ParcompError(
             f"attention got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; it needs "

@@ -1,5 +1,7 @@
 """Unmasked attention through torch's own fused operators: cuDNN, flash, and flash for CPUs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -32,7 +34,7 @@ def described(q: Tensor, k: Tensor, options: Options) -> cuda.SDPAParams | None:
     """A call as torch's checks of its GPU operators take it, or None if it suits none of them."""
     if not q.is_cuda or q.dtype.itemsize != 2 or q.shape[3] % 8 or options.dropout == 1:
         return None
-    if not _fits_32_bits(q):
+    if not fits_32_bits(q.shape):
         return None
     # torch applies the limits of the backward kernels only to inputs that need a gradient.
     with torch.inference_mode(False), torch.enable_grad():
@@ -41,9 +43,9 @@ def described(q: Tensor, k: Tensor, options: Options) -> cuda.SDPAParams | None:
         return cuda.SDPAParams(query, key, key, None, options.dropout, options.causal, True)
 
 
-def _fits_32_bits(q: Tensor) -> bool:
+def fits_32_bits(shape: Sequence[int]) -> bool:
     """Past 2**31 elements the operators read out of bounds. Their scratch copies are padded to tiles."""
-    batch, length, heads, dim = q.shape
+    batch, length, heads, dim = shape
     padded = batch * (length + 127) * heads * ceil_div(dim, 64) * 64
     # A slice of a merged q/k/v spans up to three times its size.
     return 3 * padded < 2**31
@@ -66,7 +68,7 @@ def _cudnn_backward(
         seed = offset = q.new_empty((), dtype=torch.int64)
     # cuDNN's cached plan assumes that the output and its gradient have the strides they had last time.
     tensors = heads_first(grad.contiguous(), q, k, v, out.contiguous())
-    lengths = (None, None, q.shape[1], q.shape[1])
+    lengths = (None, None, q.shape[1], k.shape[1])
     dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
         *tensors, lse, seed, offset, None, *lengths, options.dropout, options.causal, scale=options.scale
     )
@@ -85,7 +87,7 @@ def _flash_backward(
 ) -> Triple:
     words = (state.to(q.device) if options.dropout else q.new_empty(2, dtype=torch.int64)).view(torch.uint64)
     tensors = heads_first(grad, q, k, v, out)
-    lengths = (None, None, q.shape[1], q.shape[1])
+    lengths = (None, None, q.shape[1], k.shape[1])
     dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
         *tensors, lse, *lengths, options.dropout, options.causal, words, words[1], scale=options.scale
     )

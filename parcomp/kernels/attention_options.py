@@ -19,6 +19,7 @@ class Options:
     scale: float
     softcap: float
     dropout: float
+    first: int | None = None  # the position of the first query, where the queries are only some of the keys'
 
     def reach(self, length: int) -> tuple[int, int]:
         """How many positions behind and ahead of itself a query can see, before the mask."""

@@ -50,10 +50,11 @@ def _launch(
     options: Options,
 ) -> None:
     """An option that is off goes in as None, which compiles its code away."""
-    (batch, length, heads, dim), groups, mask = q.shape, k.shape[2], options.mask
-    owns_keys = kernel is key_grad_kernel
-    order = None if mask is None else _order(mask, owns_keys)
-    tiles = ceil_div(length if order is None else order.shape[1] * BLOCK, tiling.owned)
+    (batch, count, heads, dim), (length, groups), mask = q.shape, k.shape[1:3], options.mask
+    owns_keys, is_share = kernel is key_grad_kernel, options.first is not None
+    order = None if mask is None or (is_share and not owns_keys) else _order(mask, owns_keys)
+    owned = length if owns_keys else count
+    tiles = ceil_div(owned if order is None else order.shape[1] * BLOCK, tiling.owned)
     with torch.cuda.device_of(q):
         kernel[(batch * (groups if owns_keys else heads) * tiles,)](
             *tensors,
@@ -61,6 +62,7 @@ def _launch(
             *(length, heads, groups, *options.reach(length)),
             *(options.scale, abs(options.softcap) or None),
             *(int(state[0]), options.dropout or None, options.boost),
+            *(options.first, count if is_share else None),
             DIM=dim,
             WIDTH=tile_width(dim),
             OWNED=tiling.owned,

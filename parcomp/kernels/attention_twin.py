@@ -56,24 +56,25 @@ def _backward(
 
 def _blocks(q: Tensor, k: Tensor, state: Tensor, options: Options) -> Iterator[_Block]:
     """The same blocks, with the same dropout, for forward and for backward."""
-    length = q.shape[1]
+    length, offset = k.shape[1], options.first or 0
     behind, ahead = options.reach(length)
     position = torch.arange(length, device=q.device)
     generator = torch.Generator(q.device).manual_seed(int(state[0])) if options.dropout else None
-    for first in range(0, length, BLOCK):
-        queries = slice(first, first + BLOCK)
-        keys = slice(max(first - behind, 0), first + BLOCK + ahead)
+    for first in range(0, q.shape[1], BLOCK):
+        queries = slice(first, min(first + BLOCK, q.shape[1]))
+        placed = slice(offset + first, offset + queries.stop)
+        keys = slice(max(placed.start - behind, 0), placed.stop + ahead)
         scores = torch.einsum("bqgrd,bkgd->bgrqk", q[:, queries], k[:, keys]).mul_(options.scale)
         slope: Tensor | float = options.scale
         if options.softcap:
             squashed = scores.div_(options.softcap).tanh_()
             scores, slope = squashed * options.softcap, (1 - squashed.square()) * options.scale
 
-        query, key = position[None, queries, None], position[keys]
+        query, key = position[None, placed, None], position[keys]
         visible = (key >= query - behind) & (key <= query + ahead)
         if options.mask is not None:
             allowed, start, end = options.mask.unbind(1)
-            in_document = (key >= start[:, queries, None]) & (key < end[:, queries, None])
+            in_document = (key >= start[:, placed, None]) & (key < end[:, placed, None])
             visible = visible & in_document & (allowed[:, None, keys] != 0)
         scores.masked_fill_(~visible[:, None, None], -torch.inf)
 

@@ -1,4 +1,4 @@
-"""How one dimension of a tensor is dealt out to the tensor-parallel ranks."""
+"""How one dimension of a tensor is dealt out to tensor- or context-parallel ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,16 @@ def even_ranges(size: int, ranks: int) -> list[Range]:
     """One range for each rank, in order. The first ranks get one more where `ranks` does not divide."""
     lengths = ((size + ranks - 1 - rank) // ranks for rank in range(ranks))
     return list(pairwise(accumulate(lengths, initial=0)))
+
+
+def share_length(length: int, ranks: int) -> int:
+    """A context-parallel rank's tokens of one sequence, with padding: two of 2 × `ranks` equal chunks."""
+    return 2 * ((length + 2 * ranks - 1) // (2 * ranks))
+
+
+def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
+    """The numbers of those chunks: an early one, and one as late."""
+    return rank, 2 * ranks - 1 - rank
 
 
 @dataclass(frozen=True)

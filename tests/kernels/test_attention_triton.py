@@ -15,10 +15,12 @@ import numpy as np
 import pytest
 import torch
 
-from parcomp.kernels import attention_kernels, attention_triton
+from parcomp.kernels import attention_kernels, attention_triton, share_attention, share_attention_backward
 from parcomp.kernels.attention import attention, attention_backward
 from parcomp.kernels.attention_tilings import HOPPER_TILINGS, TILINGS
 from tests.kernels.test_attention import DROPPED, MASKED, PLAIN, Case, cases, check
+from tests.kernels.test_attention_share import DROPPED as DROPPED_SHARE
+from tests.kernels.test_attention_share import SHARED, check_shares, choosing_triton
 
 triton = pytest.importorskip("triton")
 
@@ -49,7 +51,7 @@ def always_choose_triton():
     import_module("parcomp.kernels.attention")._choose_path = lambda *_: attention_triton.TRITON
 
 
-def interpret(case, dtype, apart=False):
+def interpret(case, dtype, apart=False, check=check):
     # Only `for` loops are pipelined on a GPU, but the interpreter cannot turn their bounds into integers.
     def scalar_range(*bounds):
         return range(*(bound if isinstance(bound, int) else bound.handle.data.item() for bound in bounds))
@@ -59,6 +61,7 @@ def interpret(case, dtype, apart=False):
         mock.patch.object(attention_kernels, "range", scalar_range, create=True),
         mock.patch.dict(TILINGS, tilings),
         np.errstate(over="ignore"),
+        choosing_triton(),
     ):
         check(case, dtype, "triton")
 
@@ -69,7 +72,7 @@ def assert_launchable(name, kind, value):
     assert kind != "i32" or value < 2**31, f"{name} overflows i32"
 
 
-def compile_for(capability, dtype, calls):
+def compile_for(capability, dtype, calls, shared=False):
     """The shared memory and use of tf32 of each distinct kernel that these calls would launch."""
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
@@ -92,7 +95,13 @@ def compile_for(capability, dtype, calls):
         for case in calls:
             q, k, v, grad = case.tensors(dtype, "cpu")
             arguments = case.arguments("cpu")
-            attention_backward(grad, q, k, v, *attention(q, k, v, *arguments), *arguments)
+            if shared:
+                with choosing_triton():
+                    own = q[:, : case.length // 2]
+                    found = share_attention(own, k, v, *arguments, chunks=(1, 2))
+                    share_attention_backward(own, own, k, v, *found, *arguments, chunks=(1, 2))
+            else:
+                attention_backward(grad, q, k, v, *attention(q, k, v, *arguments), *arguments)
     return list(binaries.values())
 
 
@@ -142,6 +151,28 @@ def test_kernels_compile_and_fit_shared_memory(compiler, capability, size, dim):
     binaries = compiler(compile_for, capability, dtype, [replace(EVERYTHING, dim=dim, dropout=0.0)])
     assert len(binaries) == 3 + (HOPPER_TILINGS if capability == 90 else TILINGS)[size, dim][2].apart
     assert all(shared <= SHARED_BYTES[capability] and not tf32 for shared, tf32 in binaries)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "documents and holes")) for x in SHARED]
+)
+def test_shares_of_the_queries_add_up_to_the_whole(interpreter, name):
+    case = replace(SHARED[name], batch=1, heads=2, groups=1)
+    interpreter(interpret, case, torch.float32, False, check_shares)
+
+
+@pytest.mark.slow
+def test_a_shares_dropout_is_the_same_in_all_three_kernels(interpreter):
+    interpreter(interpret, DROPPED_SHARE, torch.float32, False, check_shares)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_kernels_compile_for_a_share_of_the_queries(compiler, capability):
+    calls = [replace(EVERYTHING, dim=128, length=length, window=20) for length in (64, 80)]
+    binaries = compiler(compile_for, capability, torch.bfloat16, calls, True)
+    assert len(binaries) == 3 + (HOPPER_TILINGS if capability == 90 else TILINGS)[2, 128][2].apart
+    assert all(shared <= SHARED_BYTES[capability] for shared, _ in binaries)
 
 
 def test_kernels_compile_with_every_option_off(compiler):
