@@ -33,11 +33,12 @@ class Example(NamedTuple):
 def trace_example(
     model: nn.Module, given: Arguments | None, asked: Plan, machine: Machine, device: torch.device
 ) -> Example | None:
-    """Plain sharding can do without one, so only tensor parallelism and planning try a guess."""
+    """Plain sharding can do without one, so only a plan that splits calls, or has sizes, tries a guess."""
     # A degree that the machine rules out is refused after the trace, so that those named instead work.
     tp = asked.tp if asked.tp in machine.tp_degrees else 1
-    plan = machine.resolve(replace(asked, tp=tp, shard="auto", global_tokens=None))
+    plan = machine.resolve(replace(asked, tp=tp, cp=1, shard="auto", global_tokens=None))
     widest = max(machine.tp_degrees) if asked.tp == "auto" else settled(tp)
+    longest = machine.world if asked.cp == "auto" else min(asked.cp, machine.world)
 
     def trace(arguments: Arguments) -> Example:
         args, kwargs = ((), arguments) if isinstance(arguments, Mapping) else (arguments, {})
@@ -47,10 +48,12 @@ def trace_example(
 
     if given is not None:
         return _stretched(model, trace(given), asked, plan, device)
-    length = max(8, 2 * widest)  # enough for sequence parallelism, so that real calls can reuse the trace
+    # Enough for sequence parallelism, so that real calls can reuse the trace.
+    length = max(8, 2 * widest * (longest if widest > 1 else 1))
     sizes = min(plan.batch or 2, 2), min(plan.seq_len or length, length)
     known, cause = huggingface.example(model, *sizes), "parcomp knows no call of this model"
-    if (widest > 1 or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
+    is_needed = widest > 1 or longest > 1
+    if (is_needed or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
         try:
             return _stretched(model, trace(guess), asked, plan, device)
         except TraceError as error:
@@ -59,6 +62,11 @@ def trace_example(
         raise PlanError(
             f"tp={asked.tp!r} splits weights by how a call uses them, and {cause}. "
             "Pass compile an example=, or use tp=1."
+        )
+    if known is None and longest > 1:
+        raise PlanError(
+            f"cp={asked.cp!r} splits the sequence of a call, and {cause}. "
+            "Pass compile an example=, or use cp=1."
         )
     return None if known is None else trace(known)
 

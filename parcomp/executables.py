@@ -31,6 +31,7 @@ from parcomp.passes.place import Recipe
 from parcomp.passes.silence import silence
 from parcomp.placement.mix import must_offload, place
 from parcomp.placement.replay import with_graphs
+from parcomp.plan.resolution import call_ranks
 from parcomp.runtime.allocator import make_room
 from parcomp.runtime.call import Executable
 from parcomp.runtime.capture import can_capture
@@ -65,7 +66,7 @@ class Executables:
         self._has_choices = is_limited and any(self.program.reached)
         if self._has_choices and target.storage.tp_rank:
             self._lead = pipeline.derive(trace, target.lead, plan)
-        self._digest = digests.of_trace(trace) if plan.tp != 1 else 0
+        self._digest = digests.of_trace(trace) if self.program.groups else 0
         limits = {"batch": plan.batch, "seq": plan.seq_len}
         self._limits = {symbol: limits.get(d.name) for symbol, d in trace.symbols.free().items()}
         self._latest: tuple[int, ...] = ()
@@ -77,7 +78,7 @@ class Executables:
         self._executable = functools.lru_cache(_MOST_KEPT)(self._build)
 
     def at(self, sizes: Mapping[sympy.Symbol, int], has_gradients: bool = False) -> Executable:
-        """The choice follows from the arguments alone, so tensor-parallel ranks make the same one."""
+        """The choice follows from the arguments alone, so ranks that share a call make the same one."""
         self._latest = exact = tuple(sizes[symbol] for symbol in self._limits)
         if not self._has_choices:
             return self._executable(())
@@ -109,7 +110,7 @@ class Executables:
 
     def _find_replayable(self, sizes: tuple[int, ...]) -> Replayable | None:
         job = self._job(sizes)
-        if not can_capture(self._target.world.device) or not any(self.program.reached) or job.plan.tp != 1:
+        if not can_capture(self._target.world.device) or not any(self.program.reached) or self.program.groups:
             return None
         placed = with_graphs(place(self.program, job, self._budgets), job)
         steps, names = (
@@ -133,7 +134,7 @@ class Executables:
         if not placed.fits:
             names = self.program.symbols.names()
             call = ", ".join(f"{name}={n}" for name, n in zip(names, sizes, strict=True))
-            others = " Other ranks wait for this call, so end the job." * (job.world != job.plan.tp)
+            others = " Other ranks wait for this call, so end the job." * (job.world != call_ranks(job.plan))
             return (
                 f"a call with {call or 'these inputs'} does not fit. {placed.shortfall()} Make the call "
                 f"smaller, or declare batch, seq_len and accumulate, so that compile plans for them.{others}"
@@ -156,7 +157,7 @@ class Executables:
         return executable
 
     def _shared(self, program: Program) -> Shared | None:
-        if program.storage.tp == 1:
+        if not program.groups:
             return None
         given = {
             i: x.source for i, x in enumerate(program.inputs) if x.source and x.source.kind is Kind.INPUT
@@ -164,7 +165,8 @@ class Executables:
         counts = collections.Counter(source.name for source in given.values())
         return Shared(
             trace=self._digest,
-            exchanges=digests.of_exchanges(program),
+            exchanges=digests.of_exchanges(program, "tp"),
+            context_exchanges=digests.of_exchanges(program, "cp"),
             arguments={i: x.name + f" (tensor {x.index})" * (counts[x.name] > 1) for i, x in given.items()},
             draws=any(is_random(node) for segment in program.segments for node in segment.forward),
         )

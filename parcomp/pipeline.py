@@ -1,12 +1,14 @@
 """The way from a trace to a schedule: the passes, in order."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import nn
 
 from parcomp.ir.program import Program, Trace
 from parcomp.ir.schedule import Schedule
 from parcomp.passes.arrange import arrange
+from parcomp.passes.context import route_attention, split_sequence
 from parcomp.passes.differentiate import differentiate
 from parcomp.passes.fold import fold_layers
 from parcomp.passes.fuse import fuse_operators, fuse_projections
@@ -19,6 +21,7 @@ from parcomp.passes.schedule import schedule
 from parcomp.passes.simplify import simplify
 from parcomp.passes.te import hand_to_te
 from parcomp.plan import Plan
+from parcomp.plan.resolution import settled
 from parcomp.runtime.storage import Storage
 
 # Is shown each pass's name and result. The next pass may change those graphs in place.
@@ -53,8 +56,13 @@ def rearrange(model: nn.Module, trace: Trace | None, storage: Storage, shard: in
 
 def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:
     """The passes up to differentiation, which depend on neither the call's sizes nor the hardware."""
-    program = _seen(watch, "partition", partition(_fused(trace, storage, plan, watch)))
+    cp = settled(plan.cp)
+    trace, account = split_sequence(trace, cp) if cp > 1 else (trace, ())
+    program = replace(_fused(trace, storage, plan, watch), cp=cp, context=account)
+    program = _seen(watch, "partition", partition(program))
     program = _seen(watch, "merge", fuse_projections(program) if plan.kernels != "torch" else program)
+    if cp > 1:
+        program = _seen(watch, "context", route_attention(program, plan.cp_attention))
     return _seen(watch, "differentiate", differentiate(program))
 
 

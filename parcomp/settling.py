@@ -9,6 +9,7 @@ from torch import nn
 
 from parcomp import pipeline
 from parcomp.example import Arguments, Example, declares_sizes, fitted, resized, trace_example
+from parcomp.passes.context import check_sequence
 from parcomp.passes.partition import attention_heads, pins
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
@@ -22,8 +23,8 @@ from parcomp.target import Target, machine_at_hand
 from parcomp.trace.signature import Call
 from parcomp.tracing import compiling
 
-_NUMBERS = ("shard", "tp", "keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate")
-_COLLECTIVES = ("flat", "hierarchical")
+_NUMBERS = ("shard", "tp", "cp", "keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate")
+_WORDS = {"collectives": ("flat", "hierarchical"), "cp_attention": ("auto", "heads", "gather")}
 
 
 class Settling:
@@ -35,7 +36,7 @@ class Settling:
         pins.check_names(model, asked.split or {})
         self._traced = trace_example(model, example, asked, self._machine, world.device)
         self._has_sizes = self._traced is not None and (example is not None or declares_sizes(asked))
-        self._chosen = [0] * (len(_NUMBERS) + 1)
+        self._chosen = [0] * (len(_NUMBERS) + len(_WORDS))
         if self._traced and self._has_sizes and world.rank == 0 and self._needs_planning():
             if awaits_training(model):
                 study = Study.of(model, asked, example, self._machine)
@@ -45,13 +46,13 @@ class Settling:
             if not outcome.fits:
                 raise refusal(study, asked, outcome)
             numbers = (getattr(outcome.plan, field) or 0 for field in _NUMBERS)
-            self._chosen = [*numbers, _COLLECTIVES.index(outcome.plan.collectives)]
+            self._chosen = [*numbers, *(x.index(getattr(outcome.plan, field)) for field, x in _WORDS.items())]
 
     def _needs_planning(self) -> bool:
         """CPU ranks with no budget and no cluster have only their degrees to choose."""
         asked, machine = self._asked, self._machine
-        has_degrees = machine.world > 1 and "auto" in (asked.shard, asked.tp)
-        return has_degrees or asked.tp == "auto" or min(machine.budgets(asked)) < math.inf
+        has_degrees = machine.world > 1 and asked.shard == "auto"
+        return has_degrees or "auto" in (asked.tp, asked.cp) or min(machine.budgets(asked)) < math.inf
 
     def hear_from_first_rank(self) -> None:
         chosen = torch.tensor(self._chosen, device=self._world.device)
@@ -64,15 +65,16 @@ class Settling:
         plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
         if plan.collectives == "hierarchical":
             tiling(world.size, settled(plan.shard), settled(plan.tp), machine.node)
-        if self._asked.tp == "auto":
+        if "auto" in (self._asked.tp, self._asked.cp):
             # Trying each degree has left its assumptions in rank 0's trace.
-            traced = trace_example(
-                model, self._example, replace(self._asked, tp=plan.tp), machine, world.device
-            )
+            chosen = replace(self._asked, tp=plan.tp, cp=plan.cp)
+            traced = trace_example(model, self._example, chosen, machine, world.device)
         if traced:
             traced = fitted(model, traced, self.planned_call(traced, plan), plan, world.device)
         trace = traced.trace if traced else None
         with compiling(world.device):
+            if trace:
+                check_sequence(trace, settled(plan.cp))
             lead = storage = pipeline.store(model, trace, plan, world.rank)
         if storage.tp_rank:
             lead = pipeline.rearrange(model, trace, storage, settled(plan.shard))
@@ -87,10 +89,8 @@ class Settling:
 
     def _with_choices(self) -> Plan:
         """A field that this rank was given stays, so that ranks with different plans are still found out."""
-        asked, (*numbers, collectives) = self._asked, self._chosen
-        chosen: dict[str, Any] = dict(
-            zip(_NUMBERS, numbers, strict=True), collectives=_COLLECTIVES[collectives]
-        )
+        asked, given = self._asked, zip((*_NUMBERS, *_WORDS), self._chosen, strict=True)
+        chosen: dict[str, Any] = {x: _WORDS[x][n] if x in _WORDS else n for x, n in given}
         if not chosen["shard"]:
             return asked
         follows = (

@@ -18,6 +18,7 @@ from parcomp.ir.sizes import Domain, Size
 from parcomp.kernels.attention_masks import flags, hides, mask_of, upload
 from parcomp.passes.packing import Form, Listing, Packing
 from parcomp.passes.rowwise import dims
+from parcomp.plan.resolution import call_ranks
 from parcomp.runtime.call import Executable
 from parcomp.runtime.packing import MULTIPLE, Tokens, listed
 from parcomp.target import Target
@@ -73,7 +74,7 @@ class Shortcuts:
         cls, trace: Trace, inputs: int, target: Target, build: Callable[[Trace], Compiled]
     ) -> "Shortcuts | None":
         """`inputs` is the number of tensors in a call."""
-        if target.plan.kernels == "torch" or target.plan.tp != 1:
+        if target.plan.kernels == "torch" or call_ranks(target.plan) != 1:
             return None
         packing = Packing.of(trace, inputs)
         return None if packing is None else cls(packing, target.world.device, build)

@@ -35,7 +35,13 @@ class Variant:
 
 def title(model: nn.Module, call: Call, plan: Plan) -> str:
     """What generated code says that it is for."""
-    shown = ("shard", *["tp"] * (plan.tp != 1), "precision", "recompute", "kernels")
+    shown = (
+        "shard",
+        *(x for x in ("tp", "cp") if getattr(plan, x) != 1),
+        "precision",
+        "recompute",
+        "kernels",
+    )
     choices = ", ".join(f"{field}={getattr(plan, field)}" for field in shown)
     return f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
 

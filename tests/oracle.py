@@ -113,13 +113,24 @@ class Trial:
     """A model compiled under `Plan(**plan)`, beside its oracle. Every method is collective.
 
     `twin` is the model for the oracle, where the one to compile is on meta or differs between ranks.
-    `chosen_tp` is what `tp="auto"` has to come to.
+    `chosen_tp` and `chosen_cp` are what `tp="auto"` and `cp="auto"` have to come to.
     """
 
-    def __init__(self, model, *, example=None, twin=None, seed=None, weights=None, chosen_tp=None, **plan):
+    def __init__(
+        self,
+        model,
+        *,
+        example=None,
+        twin=None,
+        seed=None,
+        weights=None,
+        chosen_tp=None,
+        chosen_cp=None,
+        **plan,
+    ):
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        tp = chosen_tp or plan.get("tp", 1)
-        self.rank, self.size = self.rank // tp, self.size // tp
+        together = (chosen_tp or plan.get("tp", 1)) * (chosen_cp or plan.get("cp", 1))
+        self.rank, self.size = self.rank // together, self.size // together
         self.oracle = Oracle(model if twin is None else twin, self.size)
         self.model = parcomp.compile(model, parcomp.Plan(**plan), example=example, weights=weights, seed=seed)
         assert self.model is model

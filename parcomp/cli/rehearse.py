@@ -83,7 +83,8 @@ def _with_values(name: str, inquiry: "Inquiry") -> "Inquiry":
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
     say(f"{name} as rank 0 of {found.world}, on one {found.device}", "bold")
-    say(", ".join(f"{field}={getattr(found.plan, field)}" for field in _SHOWN))
+    shown = (*_SHOWN[:2], *["cp"] * (found.plan.cp != 1), *_SHOWN[2:])
+    say(", ".join(f"{field}={getattr(found.plan, field)}" for field in shown))
     rows = [
         ("", "measured", "predicted", "error"),
         (

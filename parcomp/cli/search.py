@@ -1,7 +1,7 @@
 """`parcomp search`."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -29,7 +29,7 @@ def search(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the plans that fit. tp, batch and every auto field are searched, unless they are given."""
+    """Rank the plans that fit. tp, cp, batch and every auto field are searched, unless they are given."""
     plan = _opened(flags, plan_file)
     if output is not None:
         check_output(output, (model, plan.cluster), SUFFIXES)
@@ -58,8 +58,9 @@ def search(
 def _opened(flags: Flags, path: str | None) -> Plan:
     """The cluster is named, since `compile` would otherwise plan for whatever machine it finds."""
     plan = flags.over(path)
-    has_tp = "tp" in flags.values or (path is not None and "tp" in translate(read_fields(path)).fields)
-    return replace(plan, tp=plan.tp if has_tp else "auto", cluster=plan.cluster or "p4d")
+    given = {*flags.values, *(() if path is None else translate(read_fields(path)).fields)}
+    opened: dict[str, Any] = {name: "auto" for name in ("tp", "cp") if name not in given}
+    return replace(plan, **opened, cluster=plan.cluster or "p4d")
 
 
 class _Bar(Progress):

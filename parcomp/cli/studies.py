@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from parcomp.cli.models import resolve_model
 from parcomp.errors import PlanError
@@ -43,9 +43,10 @@ def check_early(plan: Plan) -> None:
     for field, most in _LARGEST.items():
         if (n := getattr(plan, field) or 0) > most:
             raise PlanError(f"{field}={n} is more than can be priced. Use at most {most}.")
-    if plan.tp == "auto" or plan.seq_len is None:
+    left_open: dict[str, Any] = {name: 1 for name in ("tp", "cp") if getattr(plan, name) == "auto"}
+    if left_open or plan.seq_len is None:
         plan = replace(plan, global_tokens=None)
-    Machine.described(plan).resolve(replace(plan, tp=1) if plan.tp == "auto" else plan)
+    Machine.described(plan).resolve(replace(plan, **left_open))
 
 
 def study_model(name: str, plan: Plan, *, open_batch: bool = False) -> "Inquiry":

@@ -48,9 +48,10 @@ def verify(
         notes.append(text)
         say(text, "dim", stderr=True)
 
-    needs_planning = plan.tp == "auto" or any(getattr(plan, name) is not None for name in OF_THE_JOB)
+    left_open: dict[str, Any] = {name: 1 for name in ("tp", "cp") if getattr(plan, name) == "auto"}
+    needs_planning = bool(left_open) or any(getattr(plan, name) is not None for name in OF_THE_JOB)
     # What is wrong with the plan is found before torch is imported.
-    fit_world(replace(plan, tp=1, global_tokens=None) if plan.tp == "auto" else plan, ranks, lambda _: None)
+    fit_world(replace(plan, **left_open, global_tokens=None) if left_open else plan, ranks, lambda _: None)
     with quietly():
         source = resolve_model(model, note)
 
@@ -75,11 +76,14 @@ def verify(
 def print_report(report: "Report") -> None:
     ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
     where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
-    shown = ("shard", "tp", "precision", "reduce", "recompute", "offload", "collectives", "kernels")
+    degrees = "shard", "tp", *["cp"] * (report.plan.cp != 1)
+    shown = (*degrees, "precision", "reduce", "recompute", "offload", "collectives", "kernels")
     say(f"{report.architecture}, {report.parameters:,} parameters, {where}", "bold")
     say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))
     if report.tensor_parallelism:
         say("\n  ".join(["Tensor parallelism:", *report.tensor_parallelism]))
+    if report.context_parallelism:
+        say("\n  ".join(["Context parallelism:", *report.context_parallelism]))
     for verdict in report.verdicts:
         say("\n  ".join(_describe(verdict)))
     if report.ok:
@@ -115,6 +119,7 @@ def report_as_json(report: "Report") -> dict[str, Any]:
         "ranks": report.machine.ranks,
         "plan": report.plan.to_dict(),
         "tensor_parallelism": report.tensor_parallelism,
+        "context_parallelism": list(report.context_parallelism),
         "checks": [
             {
                 "batch": verdict.case,

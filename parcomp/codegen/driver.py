@@ -33,7 +33,7 @@ class Driver:
         self._schedule, self._program = schedule, schedule.program
         self._names, self._functions = names, functions
         self._sizes = self._program.symbols.names()
-        self._tp = ["tp"] * (self._program.storage.tp > 1)
+        self._groups = self._program.groups
         self._host = ["host"] * schedule.offloads
         self._has_grad: set[Value] = set()
         self._dying = dying_values(self._program)
@@ -44,7 +44,7 @@ class Driver:
 
     def forward(self) -> Iterator[str]:
         program, names = self._program, self._names
-        parameters = ["weights", *self._host, *self._tp, "draw"]
+        parameters = ["weights", *self._host, *self._groups, "draw"]
         parameters += [*(names[x] for x in program.inputs), *self._sizes]
         yield f"def forward({', '.join(parameters)}):"
         yield "    saved = {}"
@@ -56,7 +56,7 @@ class Driver:
         program = self._program
         seeded = [x for x, wanted in zip(program.outputs, differentiable(program), strict=True) if wanted]
         self._has_grad = set(seeded)
-        parameters = ["weights", *self._host, *self._tp, "grads", "saved"]
+        parameters = ["weights", *self._host, *self._groups, "grads", "saved"]
         parameters += [*map(self._grad, seeded), *self._sizes]
         yield f"def backward({', '.join(parameters)}):"
         yield from self._tasks(Phase.BACKWARD)

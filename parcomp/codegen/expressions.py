@@ -9,10 +9,12 @@ import torch
 from torch.fx import Node
 
 from parcomp import kernels
-from parcomp.ir.exchanges import EXCHANGES
+from parcomp.ir.exchanges import group_of, is_exchange
 from parcomp.ir.graph import aten, leaves, packet, refusal, schema, val
 from parcomp.ir.launch import Launch
+from parcomp.ir.operators_context import TAKE_CHUNKS
 from parcomp.ir.sizes import Size, Symbols, size
+from parcomp.runtime.context import Context
 from parcomp.runtime.exchange import Exchange
 
 _INFIX = {
@@ -41,10 +43,11 @@ _METHODS = frozenset(
 )
 # Arguments that only say what is the default.
 _SILENT = {"pin_memory": (False, None), "layout": (torch.strided, None)}
+_EXCHANGES: dict[str | None, type] = {"tp": Exchange, "cp": Context}
 
 
 def _parameters(launch: Launch) -> Mapping[str, inspect.Parameter]:
-    owner = Exchange if packet(launch.node) in EXCHANGES else kernels
+    owner = _EXCHANGES[group_of(launch.node)] if is_exchange(launch.node) else kernels
     return inspect.signature(getattr(owner, launch.kernel or "")).parameters
 
 
@@ -96,7 +99,8 @@ class Printer:
                 printed.append(f"{key}={self.literal(value, node)}")
         printed += [f"{key}={text}" for key, text in destinations.items()]
         printed += ["gather=tp.stack"] * bool(launch.arguments.get("vocabulary"))
-        owner = "tp" if packet(node) in EXCHANGES else "kernels.te" if launch.in_te else "kernels"
+        printed += ["chunks=cp.chunks"] * (packet(node) in TAKE_CHUNKS)
+        owner = group_of(node) if is_exchange(node) else "kernels.te" if launch.in_te else "kernels"
         return f"{owner}.{name}({', '.join(printed)})"
 
     def sizes(self, launch: Launch) -> list[Size]:

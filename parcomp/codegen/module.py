@@ -69,9 +69,9 @@ def _preamble(schedule: Schedule, title: str) -> Iterator[str]:
         "Units: " + ", ".join(units if len(units) < 8 else [*units[:3], "...", *units[-2:]]) + "."
     )
     yield from (line for text in left_in_bf16(program.storage) for line in _comments(text))
-    if program.report:
-        yield from ("#", "# Tensor parallelism:")
-        for line in program.report:
+    for kind, account in (("Tensor", program.report), ("Context", program.context)):
+        yield from ("#", f"# {kind} parallelism:") if account else ()
+        for line in account:
             lines = textwrap.wrap(comment(line), 106, subsequent_indent="  ", break_long_words=False)
             yield from (f"#   {part}" for part in lines)
     yield ""

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from parcomp.codegen.names_fp8 import fp8_name
 from parcomp.ir.graph import aten, is_item, packet, val
-from parcomp.ir.operators import ops
+from parcomp.ir.operators_context import ops
 from parcomp.ir.program import Program, Segment, Span, Value, dying_values, span
 
 _RESERVED = frozenset(
@@ -29,11 +29,12 @@ _RESERVED = frozenset(
             "saved",
             "seeded",
         ),
-        *("torch", "tp", "weights", "_"),
+        *("cp", "torch", "tp", "weights", "_"),
     )
 )
 _RESULTS = {
     ops.attention: ("attention", "lse", "attention_seed"),
+    **dict.fromkeys((ops.spread_attention, ops.share_attention), ("attention", "lse", "attention_seed")),
     ops.split_rotary: ("q", "k", "v"),
     ops.split_rotary_backward: ("grad_qkv",),
     ops.norm_rotary: ("q", "k"),
@@ -54,6 +55,13 @@ _EXCHANGED = {
     ops.own_part: "part",
     ops.pad_part: "padded",
     ops.once: "once",
+    ops.own_tokens: "share",
+    ops.pad_tokens: "padded",
+    ops.gather_tokens: "whole",
+    ops.scatter_tokens: "share",
+    ops.to_heads: "by_heads",
+    ops.to_tokens: "by_tokens",
+    ops.sum_shares: "sum",
 }
 _STATISTICS = {ops.rms_norm: ("rstd",), ops.layer_norm: ("mean", "rstd")}
 

@@ -6,8 +6,8 @@ from torch.fx import Node
 
 from parcomp.codegen.expressions import Printer
 from parcomp.codegen.names import Scope, comment, name_nodes
-from parcomp.ir.exchanges import EXCHANGES, communicates
-from parcomp.ir.graph import packet, val
+from parcomp.ir.exchanges import group_of
+from parcomp.ir.graph import val
 from parcomp.ir.launch import launches
 from parcomp.ir.operators import is_random
 from parcomp.ir.program import Segment, span
@@ -52,7 +52,7 @@ class Functions:
         """The last parameters of a pass's function, which its caller has under the same names."""
         calls = launches(self.segment, nodes)
         sizes = symbols.names(size for launch in calls for size in self._printer.sizes(launch))
-        return sizes + ["tp"] * any(communicates(x) or packet(x) in EXCHANGES for x in nodes)
+        return sizes + [group for group in ("tp", "cp") if group in map(group_of, nodes)]
 
     def forward(self) -> Iterator[str]:
         segment, names = self.segment, self._names
@@ -92,7 +92,7 @@ class Functions:
             yield from self._store(grad, stored[grad])
         for statement in body:
             yield from self._statement(statement, in_backward=phase is Phase.BACKWARD)
-            yield from (f"    tp.wait({names[x]})" for x in statement.launch.awaited)
+            yield from (f"    {group_of(x)}.wait({names[x]})" for x in statement.launch.awaited)
             for x in statement.made:
                 if x in segment.zeroed:
                     yield annotate(f"    {names[x]} = torch.zeros_like({names[x]})", "no gradient comes here")
@@ -113,7 +113,8 @@ class Functions:
         notes += ["offloaded"] * (not in_backward and any(x in self.segment.offloaded for x in made))
         if node in self._seeds:
             if not in_backward:
-                yield f"    {self._seeds[node]} = draw({'own=True' * ('own_seed' in node.meta)})"
+                apart = (f"{word}=True" for word in ("own", "share") if f"{word}_seed" in node.meta)
+                yield f"    {self._seeds[node]} = draw({', '.join(apart)})"
             yield f"    with seeded({self._seeds[node]}, device):"
             code = f"    {code}"
         yield annotate(f"    {code}", ", ".join(notes))

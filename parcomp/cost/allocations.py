@@ -82,6 +82,16 @@ def _scratch(launch: Launch, job: Job) -> int:
     if launch.kernel == "attention_backward":
         # q's gradient is summed in fp32, and grouped k and v get a gradient for each of q's heads first.
         return 4 * elements("q") + 2 * job.bytes(val(given["q"])) * (elements("k") < elements("q"))
+    if launch.kernel == "share_attention":  # A chunk's two outputs, and both again in fp32.
+        return job.bytes(val(given["q"])) + 4 * elements("q")
+    if launch.kernel == "share_attention_backward":
+        # As above for one chunk, beside its addends of the three gradients.
+        repeats = (
+            elements("q") // job.shape(val(given["q"]))[1] * job.shape(val(given["k"]))[1] // elements("k")
+        )
+        return 3 * elements("q") + 2 * job.bytes(val(given["k"])) * (1 + repeats * (repeats > 1))
+    if launch.kernel in ("gather_tokens", "scatter_tokens", "to_heads", "to_tokens"):
+        return max(job.bytes(val(launch.node)), job.bytes(val(given["x"])))  # the chunks in the ranks' order
     if launch.kernel == "linear_gated":
         is_one_kernel = _fuses_gates(job) and job.shape(val(given["x"]))[-1] <= DEEPEST
         return 0 if is_one_kernel else 2 * job.bytes(val(launch.node))

@@ -11,8 +11,8 @@ from parcomp.ir.schedule import Schedule, Task
 class Transfer:
     """A collective, or a copy to or from the host. A task can be several."""
 
-    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "offload" or "reload"
-    group: str  # "shard", "replicas", "tp" or "host"
+    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "offload" or "reload"
+    group: str  # "shard", "replicas", "tp", "cp" or "host"
     ranks: int
     nodes: int  # that its ranks lie on
     bytes: int  # of the whole buffer

@@ -55,10 +55,11 @@ class _Cost(NamedTuple):
 
 
 def group(name: str, job: Job) -> Group:
-    """The most spread of the "tp", "shard" or "replicas" groups, which the others wait for."""
+    """The most spread of the "tp", "cp", "shard" or "replicas" groups, which the others wait for."""
     tp, shard, per_node = job.number(job.plan.tp), job.number(job.plan.shard), job.cluster.gpus_per_node
-    ranks = {"tp": tp, "shard": shard, "replicas": job.world // (tp * shard)}[name]
-    span = {"tp": tp, "shard": tp * shard, "replicas": job.world}[name]
+    cp = job.number(job.plan.cp)
+    ranks = {"tp": tp, "cp": cp, "shard": shard, "replicas": job.world // (tp * shard)}[name]
+    span = {"tp": tp, "cp": tp * cp, "shard": tp * shard, "replicas": job.world}[name]
     if job.world <= per_node or per_node % span == 0:
         return Group(ranks, 1)
     return Group(ranks, min(ranks, max(2, math.ceil(span / per_node))))
@@ -69,6 +70,8 @@ def collective(operation: str, name: str, size: int, job: Job, slice_elements: i
     ranks, nodes = found = group(name, job)
     if operation == "all_reduce":
         cost = _all_reduce(found, size, job)
+    elif operation == "all_to_all":
+        cost = _all_to_all(found, size, job)
     elif name == "shard" and job.plan.collectives == "hierarchical" and _has_levels(found, job):
         cost = _two_levels(found, size, pipeline_stages(slice_elements), job)
     else:
@@ -143,6 +146,21 @@ def _all_reduce(found: Group, size: int, job: Job) -> _Cost:
         return ring
     hops = 2 * math.ceil(math.log2(nodes))
     return min(ring, _stream(found, 2 * size, hops * ranks / nodes, hops, job))
+
+
+def _all_to_all(found: Group, size: int, job: Job) -> _Cost:
+    """`size` is what one rank sends, itself included. Each slice goes straight to its rank, in one step.
+
+    So unlike a ring's, all that is for another node leaves through the sender's own share of the NICs.
+    """
+    ranks, nodes = found
+    gpu, local = job.cluster.constants, ranks / nodes
+    inside = _stream(Group(max(2, round(local)), 1), size * (local - 1) / ranks, local - 1, 0, job)
+    if nodes == 1:
+        return inside
+    network = size * (ranks - local) / ranks / _network_bytes_per_second(job)
+    across = _START_S + _PROXY_S + (nodes - 1) * gpu.network_latency_us * 1e-6 + network
+    return _Cost(max(across, inside.seconds), network, inside.nvlink)
 
 
 def _two_levels(found: Group, size: int, pieces: int, job: Job) -> _Cost:

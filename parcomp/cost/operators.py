@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from torch.fx import Node
@@ -15,7 +15,7 @@ from parcomp.cost.work import ATEN_CALL, VIEW_CALL, Kernel, Work, elements
 from parcomp.cost.work_fp8 import FP8_WORK
 from parcomp.cost.work_fused import fused_work
 from parcomp.cost.work_plain import plain_work
-from parcomp.ir.exchanges import is_collective
+from parcomp.ir.exchanges import group_of, is_collective
 from parcomp.ir.graph import packet, val
 from parcomp.ir.launch import Launch
 from parcomp.ir.program import Segment
@@ -28,6 +28,15 @@ _WORK: WeakKeyDictionary[Node, dict[Hashable, Work]] = WeakKeyDictionary()
 _PASSES: WeakKeyDictionary[Segment, dict[Hashable, "Pass"]] = WeakKeyDictionary()
 # For each key, since a training run may see new sizes without end.
 _MOST_REMEMBERED = 128
+# Context parallelism's exchanges: the collective in each, and the copies that put its chunks in order.
+_ON_THE_WIRE = {
+    "gather_tokens": "all_gather",
+    "scatter_tokens": "reduce_scatter",
+    "to_heads": "all_to_all",
+    "to_tokens": "all_to_all",
+    "sum_shares": "all_reduce",
+}
+_COPIES = {"gather_tokens": 1, "scatter_tokens": 1, "to_heads": 2, "to_tokens": 2}
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ def kernel_seconds(kernel: Kernel, job: Job) -> float:
 
 def work_of(launch: Launch, job: Job) -> Work:
     if is_collective(launch.node):
-        return Work()
+        return _staging(launch.node, job)
     known = _WORK.setdefault(launch.node, {})
     given = tuple(name for name, value in launch.arguments.items() if value is not None)
     chunk_bytes = launch.arguments.get("chunk_bytes")
@@ -85,7 +94,8 @@ def work_of(launch: Launch, job: Job) -> Work:
 
 def price_pass(segment: Segment, phase: Phase, job: Job) -> Pass:
     known, plan = _PASSES.setdefault(segment, {}), job.plan
-    key = phase, job.cluster, plan.tp, plan.reduce, plan.kernels, network.group("tp", job), *job.sizes.items()
+    groups = network.group("tp", job), network.group("cp", job)
+    key = phase, job.cluster, plan.reduce, plan.kernels, *groups, *job.sizes.items()
     if key not in known:
         _make_room(known)
         known[key] = _price(segment, phase, job)
@@ -142,4 +152,13 @@ def _gathers(work: Work, job: Job) -> tuple[Stage, ...]:
 
 def _exchange(node: Node, job: Job) -> Stage:
     whole = max(job.bytes(val(node)), job.bytes(val(node.args[0])))
-    return network.collective(packet(node).__name__, "tp", whole, job)
+    name = packet(node).__name__
+    stage = network.collective(_ON_THE_WIRE.get(name, name), group_of(node) or "", whole, job)
+    if name not in _COPIES:
+        return stage
+    return replace(stage, seconds=stage.seconds + _COPIES[name] * kernel_seconds(Kernel(2 * whole), job))
+
+
+def _staging(node: Node, job: Job) -> Work:
+    """The host issues a copy for each chunk."""
+    return Work(calls=1 + 2 * job.number(job.plan.cp) * ATEN_CALL * (packet(node).__name__ in _COPIES))

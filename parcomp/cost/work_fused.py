@@ -68,11 +68,20 @@ def _is_hopper(job: Job) -> bool:
 def _attention(launch: Launch, job: Job) -> Work:
     given = launch.arguments
     batch, length, heads, _ = shape_of(given["q"], job)
-    keys = keys_seen(length, given["causal"], job.number(given["window"]))
+    # A rank's share of the queries sees as many keys on average as all of them do.
+    keys = keys_seen(shape_of(given["k"], job)[1], given["causal"], job.number(given["window"]))
     kernel = attention(
         val(given["q"]), batch * length * heads, keys, _traffic(launch, job), "grad" in given, job
     )
     return Work((kernel,), calls=3)
+
+
+def _share_attention(launch: Launch, job: Job) -> Work:
+    """Two chunks, in up to two calls each, whose outputs are merged and whose gradients are added up."""
+    given, (kernel,) = launch.arguments, _attention(launch, job).kernels
+    queries, keys = job.bytes(val(given["q"])), 2 * job.bytes(val(given["k"]))
+    moved = 7 * queries + 4 * keys if "grad" in given else 18 * queries
+    return Work((kernel, Kernel(moved)), calls=12)
 
 
 def _loss(launch: Launch, job: Job) -> Work:
@@ -120,5 +129,8 @@ _FUSED: dict[str, Callable[[Launch, Job], Work]] = {
     "linear_cross_entropy": _loss,
     "opaque_backward": _opaque_backward,
     "own_part": _own_part,
+    "own_tokens": _own_part,
+    "share_attention": _share_attention,
+    "share_attention_backward": _share_attention,
     **CHAINS,
 }

@@ -34,7 +34,7 @@ def _digest(tensor: torch.Tensor) -> str:
 @contextmanager
 def one_call(mesh: Mesh, call: dict[str, str]) -> Iterator[None]:
     """Refuses calls that differ within a group, and has the block sample as the group's first rank does."""
-    if mesh.tp_group is None:
+    if mesh.call_group is None:
         yield
         return
     generators = [torch.default_generator]
@@ -45,7 +45,7 @@ def one_call(mesh: Mesh, call: dict[str, str]) -> Iterator[None]:
     with together(mesh.world, call="generate"):
         if differing := [name for name in first_call | call if first_call.get(name) != call.get(name)]:
             raise ParcompError(
-                f"ranks {mesh.world.rank - mesh.tp_rank} and {mesh.world.rank} share a data_rank, and gave "
+                f"ranks {mesh.world.rank - mesh.call_rank} and {mesh.world.rank} share a data_rank, and gave "
                 f"generate different values of {differing[0]}. Choose prompts and options by "
                 "model.data_rank, and not by the process's rank."
             )
@@ -61,22 +61,22 @@ def one_call(mesh: Mesh, call: dict[str, str]) -> Iterator[None]:
 
 def one_result(mesh: Mesh, result: Any) -> Any:
     """The first rank's. Others can differ through `max_time`, a stopping criterion or a kernel's rounding."""
-    if mesh.tp_group is None:
+    if mesh.call_group is None:
         return result
     tokens = result.get("sequences") if isinstance(result, Mapping) else result
-    digests: list[str | None] = [None] * mesh.tp
-    dist.all_gather_object(digests, _digest(tokens) if torch.is_tensor(tokens) else None, mesh.tp_group)
+    digests: list[str | None] = [None] * mesh.call_size
+    dist.all_gather_object(digests, _digest(tokens) if torch.is_tensor(tokens) else None, mesh.call_group)
     differs, packed = len(set(digests)) > 1, io.BytesIO()
     with together(mesh.world, call="generate"):
-        if differs and mesh.tp_rank == 0:
+        if differs and mesh.call_rank == 0:
             torch.save(result, packed)
     if not differs:
         return result
     theirs = io.BytesIO(_from_first(mesh, packed.getvalue()))
-    return torch.load(theirs, mesh.world.device, weights_only=False) if mesh.tp_rank else result
+    return torch.load(theirs, mesh.world.device, weights_only=False) if mesh.call_rank else result
 
 
 def _from_first(mesh: Mesh, value: Any) -> Any:
     box = [value]
-    dist.broadcast_object_list(box, group=mesh.tp_group, group_src=0)
+    dist.broadcast_object_list(box, group=mesh.call_group, group_src=0)
     return box[0]

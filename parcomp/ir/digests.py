@@ -1,11 +1,11 @@
-"""Numbers that are equal on the ranks of a tensor-parallel group exactly when they can share a call."""
+"""Numbers that are equal on tensor- or context-parallel ranks exactly when they can share a call."""
 
 import zlib
 
 import torch
 from torch.fx import Node
 
-from parcomp.ir.exchanges import communicates, is_collective
+from parcomp.ir.exchanges import communicates, group_of, is_collective
 from parcomp.ir.graph import leaves, packet, shape, val
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Program, Segment, Source, Trace, parameter_name
@@ -42,22 +42,29 @@ def _identity(source: Source) -> str | int:
     return zlib.crc32(flat.view(torch.uint8).numpy().tobytes())
 
 
-def of_exchanges(program: Program) -> int:
-    """The tensor-parallel collectives in order. Each rank derives them from a graph with its own sizes."""
+def of_exchanges(program: Program, group: str) -> int:
+    """The "tp" or "cp" collectives in order. Each rank derives them from a graph with its own sizes."""
+    lines = {
+        segment: [
+            described(node, segment, program.symbols)
+            for node in (*segment.forward, *segment.backward)
+            if communicates(node) and group_of(node) == group
+        ]
+        for segment in program.segments
+    }
+    return mix(*(line for step in program.steps for line in lines[step.segment]))
 
-    def describe(segment: Segment) -> list[str]:
-        # A recomputed collective has its number in forward, which tells it from others of its shape.
-        numbers = {node: index for index, node in enumerate(filter(communicates, segment.forward))}
-        lines = []
-        for node in filter(communicates, (*segment.forward, *segment.backward)):
-            whole = node if packet(node) is ops.all_gather else node.all_input_nodes[0]
-            sizes = [_spelled(n, program.symbols) for n in shape(whole)]
-            place = node.args[2:] if is_collective(node) else ()
-            lines.append(f"{numbers.get(node)} {packet(node)} {val(whole).dtype} {sizes} {place}")
-        return lines
 
-    described = {segment: describe(segment) for segment in program.segments}
-    return mix(*(line for step in program.steps for line in described[step.segment]))
+def described(collective: Node, segment: Segment, symbols: Symbols) -> str:
+    """Text that is equal on the ranks which must meet in a collective."""
+    group = group_of(collective)
+    # A recomputed collective has its number in forward, which tells it from others of its shape.
+    alike = [node for node in segment.forward if communicates(node) and group_of(node) == group]
+    number = alike.index(collective) if collective in alike else None
+    whole = collective if packet(collective) is ops.all_gather else collective.all_input_nodes[0]
+    sizes = [_spelled(n, symbols) for n in shape(whole)]
+    place = collective.args[2:] if is_collective(collective) and group == "tp" else ()
+    return f"{number} {packet(collective)} {val(whole).dtype} {sizes} {place}"
 
 
 def _spelled(value: object, symbols: Symbols) -> str:

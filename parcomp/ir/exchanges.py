@@ -13,6 +13,7 @@ from torch import Tensor
 
 from parcomp.ir.graph import arguments, packet
 from parcomp.ir.operators import define, ops
+from parcomp.ir.operators_context import CONTEXT_COLLECTIVES, CONTEXT_EXCHANGES, TAKE_CHUNKS
 
 _PLACED = "(Tensor x, SymInt[] shape, int dim, int[][] parts) -> Tensor"  # `shape` is the result's
 
@@ -34,10 +35,24 @@ define("once(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape), lambda _, gra
 
 COLLECTIVES = (ops.all_gather, ops.reduce_scatter, ops.all_reduce)
 EXCHANGES = (*COLLECTIVES, ops.own_part, ops.pad_part, ops.once)
+GATHERS = (ops.all_gather, ops.gather_tokens)
+_OF_ANY_GROUP = frozenset((*COLLECTIVES, *CONTEXT_COLLECTIVES))
 
 
 def is_collective(node: Any) -> bool:
-    return packet(node) in COLLECTIVES
+    return packet(node) in _OF_ANY_GROUP
+
+
+def is_exchange(node: Any) -> bool:
+    """Whether it is a method of what generated code calls `tp` or `cp`."""
+    return packet(node) in EXCHANGES or packet(node) in CONTEXT_EXCHANGES
+
+
+def group_of(node: Any) -> str | None:
+    """The ranks, "tp" or "cp", on whose cooperation or order a call depends."""
+    if packet(node) in CONTEXT_EXCHANGES or packet(node) in TAKE_CHUNKS:
+        return "cp"
+    return "tp" if packet(node) in EXCHANGES or communicates(node) else None
 
 
 def communicates(node: Any) -> bool:
@@ -68,6 +83,11 @@ def _same(x: Tensor) -> Tensor:
 def enter(x: Tensor) -> Any:
     """A whole value from outside."""
     return _Paired.apply(x, _same, ops.all_reduce)
+
+
+def enter_context(x: Tensor, ranks: int) -> Any:
+    """A whole value whose true gradient is needed. That is the mean of the context-parallel ranks'."""
+    return _Paired.apply(x, _same, lambda grad: ops.sum_shares(grad) / ranks)
 
 
 def leave(x: Tensor) -> Any:

@@ -27,7 +27,7 @@ from parcomp.torch_private import (
 aten: Any = torch.ops.aten
 
 # The meta that a node hands on to whatever replaces it.
-_INHERITED = ("module", "line", "layout", "pin", "own_seed")
+_INHERITED = ("module", "line", "layout", "pin", "own_seed", "share_seed")
 
 _READ_ONLY_TYPE = (
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),

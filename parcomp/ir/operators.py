@@ -148,7 +148,7 @@ define(
     lambda _, gate, up, activation: (_like(gate), _like(up)),
 )
 
-_ATTENTION = "Tensor? mask, bool causal, int window, float scale, float softcap, float dropout"
+ATTENTION_OPTIONS = "Tensor? mask, bool causal, int window, float scale, float softcap, float dropout"
 
 
 def _attention_mask_type(padding: Tensor | None, documents: Tensor | None) -> Tensor:
@@ -157,15 +157,19 @@ def _attention_mask_type(padding: Tensor | None, documents: Tensor | None) -> Te
     return given.new_empty(given.shape, dtype=torch.int32)
 
 
+def attention_type(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _like(q), _per_row(q), q.new_empty((), dtype=torch.int64)
+
+
 define("attention_mask(Tensor? padding, Tensor? documents) -> Tensor", _attention_mask_type)
 define(
-    f"attention(Tensor q, Tensor k, Tensor v, {_ATTENTION}) -> (Tensor, Tensor, Tensor)",
-    lambda q, *_: (_like(q), _per_row(q), q.new_empty((), dtype=torch.int64)),
+    f"attention(Tensor q, Tensor k, Tensor v, {ATTENTION_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    attention_type,
     lambda ctx, grad, *_: ops.attention_backward(grad, *ctx.args[:3], *ctx.out, *ctx.args[3:]),
 )
 define(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor seed,"
-    f" {_ATTENTION}) -> (Tensor, Tensor, Tensor)",
+    f" {ATTENTION_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)),
 )
 
@@ -213,6 +217,8 @@ OVERWRITABLE = {
     ops.split_rotary: ("qkv",),
     ops.gated_backward: ("grad", "gate_up"),
 }
+# The forms of attention. Each begins with the arguments of the first.
+ATTENDING = {ops.attention}
 # Kernels that take `add_to_input`.
 ADD_TO_INPUT = (ops.rms_norm, ops.layer_norm)
 # Derivatives with a kernel `<name>_and_output`, whose last result is the forward operator's first.
@@ -228,6 +234,6 @@ def is_kernel(node: Node) -> bool:
 
 
 def is_random(node: Node) -> bool:
-    if packet(node) is ops.attention:
+    if packet(node) in ATTENDING:
         return bool(arguments(node)["dropout"] > 0)
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -168,6 +168,14 @@ class Program:
     # Set by differentiation: for each output, the parameters (by name) and inputs that its gradient reaches.
     reached: tuple[frozenset[str | Value], ...] = ()
     report: tuple[str, ...] = ()  # set by partitioning: what it split, and what it did not
+    # Set by context parallelism: its degree, and a like account.
+    cp: int = 1
+    context: tuple[str, ...] = ()
+
+    @property
+    def groups(self) -> list[str]:
+        """The kinds of ranks that this one shares a call with."""
+        return ["tp"] * (self.storage.tp > 1) + ["cp"] * (self.cp > 1)
 
     @property
     def segments(self) -> list[Segment]:

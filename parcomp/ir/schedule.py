@@ -13,7 +13,7 @@ from parcomp.ir.program import Program
 class Action(enum.StrEnum):
     GATHER = "gather"  # a unit's weights
     COMPUTE = "compute"  # a step, or a stretch of one between exchanges
-    EXCHANGE = "exchange"  # one of a step's tensor-parallel collectives
+    EXCHANGE = "exchange"  # one of a step's tensor- or context-parallel collectives
     RELEASE = "release"  # a unit's own memory
     CLAIM = "claim"  # a buffer for a unit's gradient
     REDUCE = "reduce"  # a unit's gradient
@@ -102,6 +102,10 @@ def check(schedule: Schedule) -> None:
     for before, after in dag.edges:
         if position[before] > position[after]:
             raise ScheduleError(f"{after} is issued before {before}, which it waits for")
+    awaited = {(task.phase, task.subject, part) for task in schedule.tasks for part in task.awaits}
+    for task in schedule.tasks:
+        if task.action is Action.EXCHANGE and (task.phase, task.subject, task.part) not in awaited:
+            raise ScheduleError(f"nothing in its step waits for {task}")
 
     holder: dict[object, int] = {}
     unordered: dict[object, list[Task]] = {}  # a buffer's last writer, then the readers since

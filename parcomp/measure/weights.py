@@ -17,6 +17,7 @@ from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.runtime.buffers import DTYPES, gathered_sizes
 from parcomp.runtime.fp8 import table_of
+from parcomp.runtime.mesh import CONTEXT
 from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.trace.initialise import Initialiser
 
@@ -91,9 +92,11 @@ class WeightWire(Wire):
         return None
 
     def _gathers_weights(self, group: dist.ProcessGroup) -> bool:
-        """In a step, the only others that gather are tensor-parallel ranks, which are neighbours."""
+        """The others that gather are tensor-parallel ranks, which are neighbours, and context's groups."""
         if group not in self._of_weights:
-            self._of_weights[group] = dist.get_global_rank(group, 1) >= self._tp
+            self._of_weights[group] = (
+                group.group_desc != CONTEXT and dist.get_global_rank(group, 1) >= self._tp
+            )
         return self._of_weights[group]
 
     def _period(self, size: int) -> int:

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from parcomp.errors import ParcompError
 
-# Each has two names, of which a version of torch has one or both.
+# The first two have two names each, of which a version of torch has one or both.
 _REPLACED = {
     "all_gather_single": "all_gather",
     "all_gather_into_tensor": "all_gather",
     "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
 }
 
 
@@ -41,6 +42,10 @@ class Wire:
     def reduce_scatter(self, output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
         _copy(output.view(-1), input.view(-1)[: output.numel()])
 
+    @torch.no_grad()
+    def all_to_all(self, output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
+        _copy(output, input)
+
 
 @contextmanager
 def fake_world(ranks: int) -> Iterator[None]:
@@ -55,7 +60,7 @@ def fake_world(ranks: int) -> Iterator[None]:
 
 @contextmanager
 def standing_in(wire: Wire) -> Iterator[None]:
-    """Replaces torch.distributed's all-gather and reduce-scatter, and its all-reduce if the wire has one."""
+    """Replaces torch.distributed's collectives that move data, and its all-reduce if the wire has one."""
     names = _REPLACED | ({"all_reduce": "all_reduce"} if hasattr(wire, "all_reduce") else {})
     real = {name: getattr(dist, name) for name in names if hasattr(dist, name)}
     vars(dist).update({name: getattr(wire, names[name]) for name in real})

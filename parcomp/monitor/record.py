@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from parcomp.monitor.calls import Totals
 from parcomp.monitor.memory import Allocator
+from parcomp.plan.resolution import call_ranks
 from parcomp.target import Target
 
 Record = dict[str, Any]
@@ -26,8 +27,8 @@ class Reading(NamedTuple):
 
 def record_of(readings: Sequence[Reading], step: int, steps: int, target: Target) -> Record:
     ranks, totals, cluster = len(readings), [x.totals for x in readings], target.machine.cluster
-    # Tensor-parallel ranks share their tokens.
-    tokens = sum(x.tokens for x in totals) // target.storage.tp
+    # Ranks with one data_rank share their tokens.
+    tokens = sum(x.tokens for x in totals) // call_ranks(target.plan)
     flops = sum(x.flops for x in totals) / ranks
 
     def rates(seconds: float) -> Record:

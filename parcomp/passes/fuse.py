@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from parcomp.ir.graph import alike, arguments, aten, call, item, packet, results, shape, val
 from parcomp.ir.operators import ops
-from parcomp.ir.program import Program, Segment
+from parcomp.ir.program import Program, Segment, Trace
 from parcomp.ir.sizes import Size, same
 from parcomp.passes import chains, packed
 from parcomp.passes.merge import merge_siblings
@@ -46,6 +46,18 @@ def fuse_projections(program: Program) -> Program:
         return replace(segment, outputs=tuple(results(segment.graph)))
 
     return program.map_segments(fuse)
+
+
+def with_fused_attention(trace: Trace) -> Trace:
+    """A copy, if a model attends with torch's operator. That is otherwise fused only after folding."""
+    if not trace.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        return trace
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in trace.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    rewrite(graph, attention)
+    return replace(trace, graph=graph)
 
 
 def attention(graph: Graph, node: Node) -> Node | None:

@@ -72,8 +72,7 @@ class _Marks:
         """Call it as soon as `value` has been traced."""
         self._current = node
         for added in self._flush():
-            if node.meta.get("own_seed"):
-                added.meta["own_seed"] = True
+            added.meta.update({key: True for key in ("own_seed", "share_seed") if node.meta.get(key)})
         if isinstance(value, torch.Tensor):
             self._lay_out(value, self._origins[node].get("layout"))
             if value.requires_grad and id(value) not in self._hooks:

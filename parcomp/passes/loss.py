@@ -12,7 +12,7 @@ from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same
 from parcomp.passes.patterns import rewrite
 
-_MEAN, _SUM = 1, 2
+MEAN, SUM = 1, 2
 
 
 def fuse_loss(trace: Trace, drop_logits: bool) -> Trace:
@@ -42,7 +42,7 @@ def _from_head(node: Node) -> list[Node] | None:
         return None
     given = arguments(node)
     logits = given["self"]
-    plain = given["weight"] is None and given["label_smoothing"] == 0 and given["reduction"] in (_MEAN, _SUM)
+    plain = given["weight"] is None and given["label_smoothing"] == 0 and given["reduction"] in (MEAN, SUM)
     if not plain or val(logits).ndim != 2 or val(given["target"]).dtype != torch.int64:
         return None
     chain = [logits]
@@ -84,6 +84,6 @@ def _fused(graph: Graph, chain: list[Node], given: dict[str, Any]) -> Node:
     fused = call(graph, ops.linear_cross_entropy.default, x, weight, bias, labels, *options)
     inherit(fused, head)
     total = item(graph, fused, 0)
-    if given["reduction"] == _SUM:
+    if given["reduction"] == SUM:
         return total
     return call(graph, aten.div.Tensor, total, call(graph, aten.detach.default, item(graph, fused, 1)))

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from parcomp.ir.graph import arguments, aten, call, is_item, item, packet, shape, val
-from parcomp.ir.operators import ops
+from parcomp.ir.operators import ATTENDING, ops
 from parcomp.ir.operators_chains import split_norm_rotary
 from parcomp.ir.sizes import same
 from parcomp.passes.patterns import Either, Found, is_last, matches
@@ -47,7 +47,7 @@ def _normed_heads(name: str) -> Any:
 
 def _packed_inputs(node: Node, heads: Callable[[str], Any]) -> Found | None:
     """For attention's output, where its rotated q and k and its v are the pieces of one tensor, "whole"."""
-    if not is_item(node) or packet(attend := node.all_input_nodes[0]) is not ops.attention:
+    if not is_item(node) or packet(attend := node.all_input_nodes[0]) not in ATTENDING:
         return None
     rotated = [(ops.rotary, heads(name), "cos", "sin") for name in "qk"]
     for found in matches([*rotated, _heads("v")], attend.args[:3], {"": None}):

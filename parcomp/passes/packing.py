@@ -25,9 +25,8 @@ from parcomp.ir.graph import (
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Source, Trace
 from parcomp.ir.sizes import Dimension, size
-from parcomp.passes import fuse
+from parcomp.passes.fuse import with_fused_attention
 from parcomp.passes.partition.strategy import is_foreign
-from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import RESHAPES, Grid, dims, packable
 
 # Sizes for the passes to assume things of. They are round, as those of large calls are.
@@ -65,8 +64,7 @@ class Packing:
     def of(cls, trace: Trace, inputs: int) -> "Packing | None":
         if len(trace.graph.find_nodes(op="call_function", target=ops.linear_cross_entropy.default)) != 1:
             return None
-        if trace.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-            trace = _with_fused_attention(trace)
+        trace = with_fused_attention(trace)
         losses, attentions, masks = (
             tuple(trace.graph.find_nodes(op="call_function", target=op.default))
             for op in (ops.linear_cross_entropy, ops.attention, ops.attention_mask)
@@ -106,16 +104,6 @@ class Packing:
     def rewritten(self, form: Form) -> Trace:
         """The trace in this form. The original stays as it is."""
         return _Rewriter(self, form, **self._sizes).run()
-
-
-def _with_fused_attention(trace: Trace) -> Trace:
-    """A copy. Attention that a model writes with torch's operator is otherwise fused only after folding."""
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for node in trace.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    rewrite(graph, fuse.attention)
-    return replace(trace, graph=graph)
 
 
 def _runs_on_host(node: Node) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, cast
 
 from torch.fx import Node
 
+from parcomp.ir.exchanges import GATHERS
 from parcomp.ir.graph import ancestors, arguments, aten, is_check, is_item, is_view, packet
-from parcomp.ir.operators import GIVES_OUTPUT, is_random, ops
+from parcomp.ir.operators import ATTENDING, GIVES_OUTPUT, is_random, ops
 from parcomp.ir.operators_fp8 import SCALES
 from parcomp.ir.program import Placement, Program, Segment
 
@@ -100,7 +101,7 @@ def by_policy(segment: Segment, policy: Policy) -> dict[Node, Placement]:
         again = (
             node in from_weights
             or is_view(node)
-            or op is ops.all_gather  # Keeping only its part is what makes a layer's memory fall by tp.
+            or op in GATHERS  # Keeping only its part is what makes a layer's memory fall by tp and cp.
             # An fp8 scale is one number, and takes a pass over its tensor.
             or (policy is Policy.FULL and op not in (ops.linear_cross_entropy, *SCALES))
             or (policy is Policy.CHEAP and op in _NEARLY_FREE and not (is_item(node) and node.args[1] != 0))
@@ -120,9 +121,9 @@ def _is_cast_again(result: Node, policy: Policy, placements: dict[Node, Placemen
     source = result.all_input_nodes[0].all_input_nodes[0]
     while is_view(source):
         source = source.all_input_nodes[0]
-    if packet(source) is ops.all_gather:
+    if packet(source) in GATHERS:
         return True
-    is_there = is_item(source) and packet(source.args[0]) is ops.attention
+    is_there = is_item(source) and packet(source.args[0]) in ATTENDING
     return policy is Policy.CHEAP and (is_there or placements.get(source) is Placement.RECOMPUTE)
 
 

@@ -21,7 +21,7 @@ from parcomp.passes.partition.strategy import is_foreign, operands, outputs
 
 RESHAPES = (aten.reshape, aten.unsqueeze, aten.unflatten, aten.squeeze, aten.flatten)
 # These do not broadcast: an operand of size 1 means the first row.
-_SCATTERS = (aten.scatter, aten.scatter_add)
+SCATTERS = (aten.scatter, aten.scatter_add)
 
 
 class Axes(NamedTuple):
@@ -77,9 +77,7 @@ def packable(graph: Graph, loss: Node, grid: Grid) -> set[Node]:
 
     def acts_by_token(node: Node) -> bool:
         """Equal layers make equal calls, which are proved once."""
-        types = map_arg((node.args, tuple(node.kwargs.items())), lambda x: _shapes(val(x)))
-        key = node.target, types, tuple(outputs(node).values())
-        if key not in known:
+        if (key := signature(node)) not in known:
             known[key] = _acts_by_token(node, grid)
         return known[key]
 
@@ -91,6 +89,24 @@ def packable(graph: Graph, loss: Node, grid: Grid) -> set[Node]:
         if is_item(node) or (_keeps_order(node, grid) if packet(node) in RESHAPES else acts_by_token(node)):
             found.add(node)
     return {node for node in found if not is_item(node) or node.args[0] in found}
+
+
+def signature(node: Node) -> object:
+    """All that a rule can see of a call."""
+    types = map_arg((node.args, tuple(node.kwargs.items())), lambda x: _shapes(val(x)))
+    return node.target, types, tuple(outputs(node).values())
+
+
+def may_skip_rows(node: Node) -> bool:
+    """Whether a call stays right on fewer rows, or on more that get no gradient, if its rule splits them."""
+    # Another library's backward need not give zero for a gradient of zero.
+    if schema(node) is None or is_foreign(node) or not outputs(node):
+        return False
+    if packet(node) is aten.embedding and arguments(node)["scale_grad_by_freq"]:
+        return False
+    # A size that is only a number to compute with keeps its value. One that says where to cut would not fit.
+    is_number = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return not sizes_in([node]) or is_number or packet(node) is aten.expand
 
 
 def _shapes(value: Any) -> Any:
@@ -118,17 +134,10 @@ def _keeps_order(node: Node, grid: Grid) -> bool:
 
 
 def _acts_by_token(node: Node, grid: Grid) -> bool:
-    # Another library's backward need not give zero for a gradient of zero.
-    if schema(node) is None or is_foreign(node) or not outputs(node):
-        return False
     if packet(node) is ops.attention:
         # Its other results are no concern of the model's.
         return Grid.of(node) == grid and list(outputs(node).values()) == [0]
-    if packet(node) is aten.embedding and arguments(node)["scale_grad_by_freq"]:
-        return False
-    # A size that is only a number to compute with keeps its value. One that says where to cut would not fit.
-    is_number = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if sizes_in([node]) and not is_number and packet(node) is not aten.expand:
+    if not may_skip_rows(node):
         return False
     rules = (rule for rule in rules_for(node) if isinstance(rule, FactorRule))
     return any(terms is not None and _fits(node, terms, grid) for terms in (r.terms(node) for r in rules))
@@ -151,7 +160,7 @@ def _fits(node: Node, terms: Sequence[Sequence[Hashable]], grid: Grid) -> bool:
             return False
         if set(term) & set(result.values()) != set(found.values()):
             return False
-        if packet(node) in _SCATTERS and found != result:
+        if packet(node) in SCATTERS and found != result:
             return False
     return True
 

@@ -20,6 +20,7 @@ _SCRIPTS = ("elements", "layout", "shapes", "details", "graph", "charts", "code"
 _SHOWN_FIELDS = (
     "shard",
     "tp",
+    "cp",
     "batch",
     "seq_len",
     "accumulate",
@@ -52,7 +53,7 @@ def _summary(estimate: Estimate) -> dict[str, Any]:
     job, timeline, memory = estimate.job, estimate.timeline, estimate.memory
     plan, cluster = job.plan, job.cluster
     budget, host_budget = Machine(job.world, cluster, cluster.gpus_per_node).budgets(plan)
-    fields = {name: getattr(plan, name) for name in _SHOWN_FIELDS}
+    fields = {name: getattr(plan, name) for name in _SHOWN_FIELDS if name != "cp" or plan.cp != 1}
     return {
         "hardware": f"{job.world} × {cluster.gpu}",
         "plan": ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None),

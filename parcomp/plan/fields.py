@@ -27,6 +27,7 @@ class Plan:
     cp: int | Literal["auto"] = 1
     ep: int | Literal["auto"] = 1
     pp: int | Literal["auto"] = 1
+    cp_attention: Literal["auto", "heads", "gather"] = "auto"
     split: Mapping[str, Literal["none", "column", "row"]] | None = None
     batch: int | None = None
     seq_len: int | None = None
@@ -164,6 +165,7 @@ _ALLOWED = {
     "cp": _DEGREE,
     "ep": _DEGREE,
     "pp": _DEGREE,
+    "cp_attention": _Values(("auto", "heads", "gather")),
     "split": _Values(
         test=lambda value: isinstance(value, Mapping), tested="a mapping such as {'*.mlp': 'none'}"
     ),

@@ -12,7 +12,6 @@ from parcomp.plan.fields import Plan
 
 # Fields with values that a Plan accepts but nothing implements: what is missing, and what works today.
 _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "cp": ("context parallelism", (1,)),
     "ep": ("expert parallelism", (1,)),
     "pp": ("pipeline parallelism", (1,)),
     "microbatches": ("pipeline parallelism", ("auto",)),
@@ -45,6 +44,7 @@ def resolve(
         return f"set nodes={math.lcm(ranks, node) // node}"
 
     tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads, more)
+    cp = _cp(plan, world, tp, more)
     _check_layer_counts(plan, layers)
     if on_gpu and not supports_bf16:
         _refuse_bf16(plan)
@@ -65,14 +65,18 @@ def resolve(
     if plan.precision == "auto":
         plan = replace(plan, precision="bf16" if on_gpu and supports_bf16 else "fp32")
     try:
-        return _split_global_tokens(plan, data_size=world // tp)
+        return _split_global_tokens(plan, data_size=world // (tp * cp))
     except PlanError as error:
-        wider = (n for n in tp_degrees(world, on_gpu, node) if tp < n <= (heads or world))
-        if (enough := next((n for n in wider if _splits(plan, world // n)), None)) is None:
-            raise
-        raise PlanError(
-            f"{error} With tp={enough} there are {world // enough} data ranks, which works."
-        ) from None
+        wider = [
+            *((f"tp={n}", n * cp) for n in tp_degrees(world, on_gpu, node) if tp < n <= (heads or world)),
+            *((f"cp={n}", tp * n) for n in divisors(world // tp) if n > cp),
+        ]
+        for change, ranks in wider:
+            if world % ranks == 0 and _splits(plan, world // ranks):
+                raise PlanError(
+                    f"{error} With {change} there are {world // ranks} data ranks, which works."
+                ) from None
+        raise
 
 
 def settled(value: int | str | None) -> int:
@@ -131,6 +135,23 @@ def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None, mo
         cause = f"is more ranks than the model's attention has heads, {heads}"
         otherwise = ", or keep attention whole with split={MODULE: 'none'}"
     raise PlanError(f"tp={plan.tp!r} {cause}. Use tp={_either(works)}{otherwise}.")
+
+
+def _cp(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
+    works = divisors(world // tp)
+    if isinstance(plan.cp, int) and plan.cp in works:
+        return plan.cp
+    if isinstance(plan.cp, int):
+        cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide the world size, {world}"
+        otherwise = more(plan.cp * tp)
+    else:
+        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
+    raise PlanError(f"cp={plan.cp!r} {cause}. Use cp={_either(works)}, or {otherwise}.")
+
+
+def call_ranks(plan: Plan) -> int:
+    """How many ranks compute one call together, under a resolved plan."""
+    return settled(plan.tp) * settled(plan.cp)
 
 
 def _shard(plan: Plan, world: int, tp: int, more: _Remedy) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
 from parcomp.plan.resolution import divisors, settled
-from parcomp.planner.search import best
+from parcomp.planner.search import LONG_SHARE, best
 from parcomp.planner.study import Outcome, Study
 
 Change = dict[str, Any]
@@ -83,6 +83,10 @@ def _remedies(study: Study, asked: Plan, outcome: Outcome) -> Iterator[Iterable[
     yield [{field: _size_text(n) for field, n, _ in over}] * all(n <= most for _, n, most in over)
     wider = (n for n in machine.tp_degrees if n > tp and asked.tp != "auto")
     yield ({"tp": n} | _free_shard(asked) for n in wider)
+    longer = (
+        n for n in divisors(machine.world // tp) if settled(plan.cp) < n <= study.length(plan) // LONG_SHARE
+    )
+    yield ({"cp": n} for n in longer if asked.cp != "auto")
     yield [{"offload": x} for x in ("optimizer", "all") if x != asked.offload]
     yield ({"nodes": n} | _free_shard(asked) for n in _more_nodes(study))
 
@@ -92,6 +96,7 @@ def _last_resorts(study: Study, outcome: Outcome) -> Iterator[Change]:
     plan = outcome.plan
     free: Change = dict.fromkeys(("shard", "tp", *_TUNED), "auto") | {"batch": 1, "accumulate": 1}
     free |= {"global_tokens": None} if plan.global_tokens else {}
+    free |= {"cp": "auto"} if study.length(plan) >= 2 * LONG_SHARE else {}
     yield free
     yield from (free | {"nodes": nodes} for nodes in _more_nodes(study))
 

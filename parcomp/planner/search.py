@@ -1,6 +1,7 @@
 """Ranks the plans that a plan's `auto` fields allow."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from parcomp.cache.choices import remembered
 from parcomp.cost.memory import resident
 from parcomp.errors import PlanError
+from parcomp.ir.graph import packet
+from parcomp.ir.operators_context import ops
 from parcomp.plan import Plan
 from parcomp.plan.resolution import divisors, settled
 from parcomp.planner.study import Outcome, Study
@@ -21,30 +24,40 @@ _WORTH = 1.01
 _DEEPEST_PREFETCH = 3
 _LEADING = 5  # candidates, which are tuned
 _LARGEST_BATCH = 64
+# Each cp costs a run of the passes. It is tried where it leaves a rank this many tokens of a sequence, and
+# down to the second number only if nothing else fits.
+LONG_SHARE, _SHORT_SHARE = 4096, 256
 
 
 def search(
     study: Study, asked: Plan, progress: Progress | None = None, batches: bool = False
 ) -> list[Outcome]:
-    """An outcome for each tp, batch and shard that could lead. Those that fit come first, the fastest
+    """An outcome for each tp, cp, batch and shard that could lead. Those that fit come first, the fastest
     leading, and then the nearest misses. With `batches`, a batch that nothing fixes is searched too.
     """
-    candidates = list(_candidates(study, asked, batches))
     outcomes: list[Outcome] = []
-    for index, shards in enumerate(candidates):
-        if progress is not None:
-            progress(index, len(candidates))
-        fitting = [plan for plan in shards if _state_fits(study, asked, plan)] or shards[-1:]
-        for plan in reversed(fitting):
-            outcomes.append(_first_guess(study, asked, plan))
-            # Fewer shards leave less memory, so they fit no better and compute no faster.
-            speeds = sorted((x.tokens_per_s_per_gpu for x in outcomes if x.fits), reverse=True)
-            if (
-                not outcomes[-1].fits
-                or _without_waiting(outcomes[-1]) < [*speeds, *[0] * _LEADING][_LEADING - 1]
-            ):
-                break
+    refusals: list[PlanError] = []
+    count = 0
+    for tier, degrees in enumerate(_cp_tiers(study, asked)):
+        # The shortest shares are only for a plan that no other degree can describe.
+        if any(x.fits or tier == 2 for x in outcomes):
+            break
+        candidates = list(_candidates(study, asked, degrees, batches, refusals))
+        for index, shards in enumerate(candidates, count):
+            if progress is not None:
+                progress(index, count + len(candidates))
+            if not _is_past_the_best_cp(outcomes, shards[0]):
+                try:
+                    _price_shards(study, asked, shards, outcomes)
+                except PlanError as error:
+                    if shards[0].cp == 1:
+                        raise
+                    refusals.append(error)
+        count += len(candidates)
+    if not outcomes:
+        raise refusals[0]
     outcomes.sort(key=_rank)
+    outcomes[:_LEADING] = sorted((_with_best_attention(study, x) for x in outcomes[:_LEADING]), key=_rank)
     best = 0.0
     for index, outcome in enumerate(outcomes[:_LEADING]):
         # Tuning hides communication, so it cannot beat what would be left without any.
@@ -53,7 +66,7 @@ def search(
             outcomes[index] = _tuned(study, asked, outcome)
             best = max(best, outcomes[index].tokens_per_s_per_gpu)
     if progress is not None:
-        progress(len(candidates), len(candidates))
+        progress(count, count)
     return sorted(outcomes, key=_rank)
 
 
@@ -82,12 +95,54 @@ def _without_waiting(outcome: Outcome) -> float:
     )
 
 
-def _candidates(study: Study, asked: Plan, batches: bool) -> Iterator[list[Plan]]:
-    """For each tp and batch, the resolved plans of rising shard degree."""
-    machine, refusals, is_empty = study.machine, [], True
-    for tp in machine.tp_degrees if asked.tp == "auto" else (asked.tp,):
+def _cp_tiers(study: Study, asked: Plan) -> list[list[int]]:
+    """Degrees that leave long shares, short ones, and shorter still."""
+    if asked.cp != "auto":
+        return [[asked.cp]]
+    tiers: list[list[int]] = [[1], [], []]
+    length = study.length(asked)
+    for cp in (n for n in divisors(study.machine.world)[1:] if 2 * n <= length):
+        tiers[(length < cp * LONG_SHARE) + (length < cp * _SHORT_SHARE)].append(cp)
+    return tiers
+
+
+def _is_past_the_best_cp(outcomes: list[Outcome], plan: Plan) -> bool:
+    """Whether, at this tp, a lower cp that fits was already slower than one lower still."""
+    speeds: dict[int, float] = {}
+    for x in (
+        x for x in outcomes if x.fits and x.plan.tp == plan.tp and settled(x.plan.cp) < settled(plan.cp)
+    ):
+        cp = settled(x.plan.cp)
+        speeds[cp] = max(speeds.get(cp, 0.0), x.tokens_per_s_per_gpu)
+    return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
+
+
+def _price_shards(study: Study, asked: Plan, shards: list[Plan], outcomes: list[Outcome]) -> None:
+    fitting = [plan for plan in shards if _state_fits(study, asked, plan)] or shards[-1:]
+    for plan in reversed(fitting):
+        outcomes.append(_first_guess(study, asked, plan))
+        # Fewer shards leave less memory, so they fit no better and compute no faster.
+        speeds = sorted((x.tokens_per_s_per_gpu for x in outcomes if x.fits), reverse=True)
+        if not outcomes[-1].fits or _without_waiting(outcomes[-1]) < [*speeds, *[0] * _LEADING][_LEADING - 1]:
+            break
+
+
+def _with_best_attention(study: Study, outcome: Outcome) -> Outcome:
+    """Left at `auto`, attention trades tokens for heads wherever those divide."""
+    calls = (node for segment in outcome.placed.program.segments for node in segment.forward)
+    if outcome.plan.cp_attention != "auto" or ops.to_heads not in map(packet, calls):
+        return outcome
+    return min(outcome, study.price(replace(outcome.plan, cp_attention="gather")), key=_rank)
+
+
+def _candidates(
+    study: Study, asked: Plan, cps: list[int], batches: bool, refusals: list[PlanError]
+) -> Iterator[list[Plan]]:
+    """For each tp, cp and batch, the resolved plans of rising shard degree."""
+    machine = study.machine
+    for tp, cp in itertools.product(machine.tp_degrees if asked.tp == "auto" else (asked.tp,), cps):
         try:
-            widest = machine.resolve(replace(asked, tp=tp), heads=study.heads)
+            widest = machine.resolve(replace(asked, tp=tp, cp=cp), heads=study.heads)
             shards = divisors(machine.world // tp) if asked.shard == "auto" else (asked.shard,)
             shards = tuple(n for n in shards if asked.collectives != "hierarchical" or _tiles(study, n, tp))
             study.storage(widest)
@@ -95,10 +150,7 @@ def _candidates(study: Study, asked: Plan, batches: bool) -> Iterator[list[Plan]
             refusals.append(error)
             continue
         for sizes in _sizes(asked, widest, batches):
-            is_empty = False
             yield [replace(widest, shard=shard, **sizes) for shard in shards or (widest.shard,)]
-    if is_empty:
-        raise refusals[0]
 
 
 def _sizes(asked: Plan, resolved: Plan, batches: bool) -> Iterator[dict[str, Any]]:

@@ -21,12 +21,13 @@ from parcomp.example import Arguments, Example, fitted, resized, trace_example
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Domain
+from parcomp.passes.context import check_sequence
 from parcomp.passes.partition import attention_heads, mark_edges, pins
 from parcomp.placement.mix import Placed, Placements
 from parcomp.placement.replay import with_graphs
 from parcomp.plan import Plan
 from parcomp.plan.machine import Machine
-from parcomp.plan.resolution import settled
+from parcomp.plan.resolution import call_ranks, settled
 from parcomp.runtime.nodes import tiling
 from parcomp.runtime.storage import Storage
 from parcomp.trace.signature import Call
@@ -68,7 +69,7 @@ class Outcome:
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
-        return self.tokens * self.plan.accumulate / settled(self.plan.tp) / self.timeline.step_s
+        return self.tokens * self.plan.accumulate / call_ranks(self.plan) / self.timeline.step_s
 
 
 def tokens_in(call: Call) -> int:
@@ -89,6 +90,11 @@ class _Derived(NamedTuple):
     domain: Domain
 
 
+def _splitting(plan: Plan) -> tuple[int, int, str]:
+    """The fields that the passes up to differentiation read, beyond those that the trace depends on."""
+    return settled(plan.tp), settled(plan.cp), plan.cp_attention if plan.cp != 1 else "auto"
+
+
 class Study:
     """Plans may differ in anything but what a trace depends on: precision, kernels, keep_logits and split.
 
@@ -98,7 +104,8 @@ class Study:
     def __init__(self, model: nn.Module, example: Example, machine: Machine) -> None:
         self.model, self.example, self.machine = model, example, machine
         self.heads = attention_heads(example.trace)
-        self._derived: dict[int, list[_Derived]] = {}
+        self._derived: dict[tuple[int, int, str], list[_Derived]] = {}
+        self._first: dict[int, _Derived] = {}  # for each tp, the one that settled how weights are split
         self._storages: dict[tuple[int, int], Storage] = {}
         self._placements: dict[tuple[str, Machine], Placements] = {}
         self._outcomes: dict[tuple[str, Machine], Outcome] = {}
@@ -157,9 +164,14 @@ class Study:
             )
         return self._outcomes[key]
 
+    def length(self, plan: Plan) -> int:
+        """Of the sequences in the call that is priced, or 1 where it has none."""
+        call = resized(self.example, None, plan.seq_len)
+        return tokens_in(call) // call.tensors[call.main].shape[0] if call.main is not None else 1
+
     def storage(self, plan: Plan) -> Storage:
         """The first rank's, under a resolved plan."""
-        if not self._derived.get(settled(plan.tp)):
+        if settled(plan.tp) not in self._first:
             self._derive(plan)
         return self._storage(plan)
 
@@ -175,7 +187,7 @@ class Study:
     def _storage(self, plan: Plan) -> Storage:
         key = tp, shard = settled(plan.tp), settled(plan.shard)
         if key not in self._storages:
-            first = self._derived[tp][0]
+            first = self._first[tp]
             self._storages[key] = pipeline.rearrange(
                 self.model, first.example.trace, first.program.storage, shard
             )
@@ -186,22 +198,24 @@ class Study:
         given = self.example.call
         least = min(2, given.tensors[given.main].shape[0]) if given.main is not None else 1
         call = resized(self.example, plan.batch and max(plan.batch, least), plan.seq_len)
-        known = self._derived.setdefault(settled(plan.tp), [])
+        known, first = self._derived.setdefault(_splitting(plan), []), self._first.get(settled(plan.tp))
         for found in known:
             if found.domain.holds(call.shapes):
                 return found
         with torch.enable_grad(), compiling(_CPU), pricing():
             for is_last_resort in (False, True):
                 example = self._traced(plan, call, anew=is_last_resort)
+                check_sequence(example.trace, settled(plan.cp))
                 storage = (
-                    known[0].program.storage if known else pipeline.store(self.model, example.trace, plan, 0)
+                    first.program.storage if first else pipeline.store(self.model, example.trace, plan, 0)
                 )
                 program = pipeline.derive(example.trace, storage, plan)
                 found = _Derived(example, program, example.trace.symbols.domain(example.call.shapes))
                 # The passes can assume more than the trace did, such as that a small call stays small.
                 if found.domain.holds(call.shapes):
                     break
-        if not known:
+        if first is None:
+            self._first[settled(plan.tp)] = found
             self._storages[settled(plan.tp), settled(plan.shard)] = storage
         known.append(found)
         return found

@@ -6,7 +6,7 @@ from torch import nn
 
 from parcomp.example import Arguments
 from parcomp.plan import Plan
-from parcomp.plan.resolution import settled
+from parcomp.plan.resolution import call_ranks, settled
 from parcomp.planner.advice import advise
 from parcomp.planner.study import Outcome
 from parcomp.report.activations import segments
@@ -57,7 +57,7 @@ def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> R
         launch_s=calls * timeline.issuing_s,
         optimizer_s=timeline.optimizer_s,
         cuda_graph_layers=len(outcome.placed.schedule.replayed),
-        tokens_per_step=outcome.tokens * calls * job.world // settled(plan.tp),
+        tokens_per_step=outcome.tokens * calls * job.world // call_ranks(plan),
         tokens_per_s_per_gpu=outcome.tokens_per_s_per_gpu,
         tflops_per_gpu=tflops,
         mfu=tflops / job.cluster.constants.peak_tflops,
@@ -65,6 +65,7 @@ def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> R
         segments=segments(outcome, named),
         weights=_weights(inquiry.model, outcome),
         tensor_parallelism=program.report,
+        context_parallelism=program.context,
         advice=_advice(inquiry, outcome) if with_advice else (),
         notes=inquiry.notes,
     )

@@ -23,8 +23,8 @@ class Buffer:
 class Collective:
     """Equal collectives, or equal copies to or from the host."""
 
-    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "offload" or "reload"
-    group: str  # "shard", "replicas", "tp" or "host"
+    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "offload" or "reload"
+    group: str  # "shard", "replicas", "tp", "cp" or "host"
     phase: str  # "forward" or "backward"
     subject: str
     count: int  # in a step
@@ -124,6 +124,7 @@ class Report:
     segments: tuple[Segment, ...]
     weights: tuple[Weight, ...]
     tensor_parallelism: tuple[str, ...]
+    context_parallelism: tuple[str, ...] = ()
     advice: tuple[Suggestion, ...]
     notes: tuple[str, ...]
 

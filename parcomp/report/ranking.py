@@ -8,7 +8,7 @@ from parcomp.report.data import Report
 from parcomp.report.page import Page, many, rate, seconds
 from parcomp.report.text import USUAL, choices, hardware, subject, verdict, write_advice, write_notes
 
-_COLUMNS = {"shard": "shard", "tp": "tp", "batch": "batch", "accumulate": "accumulate"}
+_COLUMNS = ("shard", "tp", "cp", "batch", "accumulate")
 _TUNED = {"K": "keep_gathered", "P": "prefetch", "G": "gradient_buffers"}
 _LEGEND = {"R": "recomputes to fit", "O": "offloads activations", "H": "hierarchical collectives"} | _TUNED
 
@@ -21,9 +21,10 @@ def ranking_text(reports: Sequence[Report], found: int) -> str:
         page.heading(f"The fastest of {many(found, 'plan')} that fit{'s' * (found == 1)}, as predicted")
     else:
         page.heading("No plan fits. These come nearest")
-    rows = [("", *_COLUMNS.values(), "memory", "step", "tok/s/GPU", "MFU", "")]
+    columns = [name for name in _COLUMNS if name != "cp" or any(x.plan.cp != 1 for x in reports)]
+    rows = [("", *columns, "memory", "step", "tok/s/GPU", "MFU", "")]
     for place, x in enumerate(reports, 1):
-        degrees = (str(getattr(x.plan, field) or "-") for field in _COLUMNS)
+        degrees = (str(getattr(x.plan, field) or "-") for field in columns)
         figures = spelled_size(x.peak_bytes), seconds(x.step_s), rate(x.tokens_per_s_per_gpu), f"{x.mfu:.1%}"
         rows.append((str(place), *degrees, *figures, " ".join(_traits(x))))
     page.table(">" * (len(rows[0]) - 1) + "~", rows)

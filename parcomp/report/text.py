@@ -20,7 +20,8 @@ PLACED = {"keep": "kept", "recompute": "recomputed", "offload": "offloaded"}
 
 def report_text(report: Report) -> str:
     page = Page()
-    for section in (_summary, write_advice, _memory, _time, _collectives, _activations, _weights, _fp8):
+    sections = _summary, write_advice, _memory, _time, _collectives, _context, _activations, _weights, _fp8
+    for section in sections:
         section(page, report)
     return str(page)
 
@@ -146,6 +147,13 @@ def _collectives(page: Page, report: Report) -> None:
             for x in sorted(found, key=lambda x: (x.operation, -x.count))
         ]
     page.table("<~>>>>", rows, indent=4)
+
+
+def _context(page: Page, report: Report) -> None:
+    if report.context_parallelism:
+        page.heading("Context parallelism")
+    for line in report.context_parallelism:
+        page.line(line)
 
 
 def group_name(collective: Collective) -> str:

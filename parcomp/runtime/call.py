@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from parcomp.errors import ParcompError
+from parcomp.runtime.context import Context
 from parcomp.runtime.draws import shared_draws
-from parcomp.runtime.exchange import Exchange
+from parcomp.runtime.exchange import Channel, Exchange
 from parcomp.runtime.gradients import Gradients
 from parcomp.runtime.offload import Offload
 from parcomp.runtime.profiling import with_spans
@@ -36,7 +37,7 @@ class Executable:
     differentiable: tuple[bool, ...]
     # The inputs that the model writes to. Their new values follow the outputs.
     updated: tuple[int, ...]
-    shared: Shared | None  # under tensor parallelism
+    shared: Shared | None  # under tensor or context parallelism
     # What a profiler's trace calls the steps of each pass.
     forward_spans: tuple[str, ...]
     backward_spans: tuple[str, ...]
@@ -72,9 +73,11 @@ def _running(shards: Shards) -> Iterator[None]:
             shards.join()
 
 
-def _exchange(shards: Shards) -> list[Exchange]:
-    """What generated code takes as `tp`, if it does."""
-    return [Exchange(shards)] if shards.mesh.tp > 1 else []
+def _exchanges(shards: Shards) -> list[Channel]:
+    """What generated code takes as `tp` and `cp`, if it does."""
+    return [
+        kind(shards) for kind, ranks in ((Exchange, shards.mesh.tp), (Context, shards.mesh.cp)) if ranks > 1
+    ]
 
 
 def _host(program: Executable, shards: Shards) -> list[Offload]:
@@ -104,7 +107,7 @@ def _agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]
         "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
         "model.data_rank and not by the process's rank."
     )
-    return shared_draws(seed, shards.mesh.tp_rank)
+    return shared_draws(seed, shards.mesh.tp_rank, shards.mesh.cp_rank)
 
 
 def _forward(
@@ -119,8 +122,8 @@ def _forward(
     # Backward, and any recomputation in it, must see an updated buffer as this call found it.
     found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
     with _closing(host, is_last=False), _running(shards):
-        draw, tp = _agree(program.shared, shards, inputs), _exchange(shards)
-        arguments = weights, *host, *tp, draw, *found, *sizes
+        draw, groups = _agree(program.shared, shards, inputs), _exchanges(shards)
+        arguments = weights, *host, *groups, draw, *found, *sizes
         results, saved = _drive(program.forward, program.forward_spans, playback, *arguments)
     count = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[count:], strict=True):
@@ -184,11 +187,11 @@ class _Call(torch.autograd.Function):
             for grad, (shape, dtype), wanted in zip(upstream, ctx.types, program.differentiable, strict=True)
             if wanted
         ]
-        grads, tp = Gradients(shards, parameters, playback and playback.recording), _exchange(shards)
+        grads, groups = Gradients(shards, parameters, playback and playback.recording), _exchanges(shards)
         with _closing(host, is_last=True), _running(shards):
             sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
             comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
-            arguments = weights, *host, *tp, grads, saved, *cotangents, *sizes
+            arguments = weights, *host, *groups, grads, saved, *cotangents, *sizes
             input_grads = _drive(backward, program.backward_spans, playback, *arguments)
         shards.unsynced = not shards.syncing
         if comparison:  # Read only now, so that the GPU is never left waiting for the host.

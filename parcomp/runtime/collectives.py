@@ -23,6 +23,12 @@ def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup
 
 
 @timed
+def all_to_all(received: torch.Tensor, sent: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Sends each rank its equal slice of `sent`, and fills `received` with theirs."""
+    dist.all_to_all_single(received, sent, group=group)
+
+
+@timed
 def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `part` with this rank's slice of the mean of `whole`. `part` may be that slice of `whole`."""
     if _averages(group):

@@ -30,10 +30,14 @@ class Draws:
         return draw(self.seed, self.data_rank)
 
 
-def shared_draws(seed: int, rank: int) -> Callable[..., int]:
-    """Seeds that tensor-parallel ranks agree on, or with `own`, for a split value, that they differ in."""
+def shared_draws(seed: int, tp_rank: int, cp_rank: int) -> Callable[..., int]:
+    """Seeds that the ranks of a call agree on. They differ between tensor-parallel ranks with `own`, and
+    between context-parallel ones with `share`, for a value that those split.
+    """
     numbers = itertools.count()
-    return lambda own=False: mix(seed, next(numbers), rank if own else None)
+    return lambda own=False, share=False: mix(
+        seed, next(numbers), tp_rank if own else None, *[cp_rank] * share
+    )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from parcomp.runtime import collectives
 from parcomp.runtime.cuts import Range, even_ranges
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.streams import SideStream
 
 Parts = Sequence[Sequence[int]] | None
 
@@ -53,26 +54,50 @@ class _Deal:
         return local.view(self.outer, self.lengths[rank], self.inner)
 
 
-class Exchange:
+class Channel:
+    """The collectives of one group that are under way on a side stream."""
+
+    def __init__(self, group: collectives.Group, rank: int, ranks: int, stream: SideStream) -> None:
+        assert group is not None
+        self._group, self._rank, self._ranks, self._stream = group, rank, ranks, stream
+        self._in_flight: dict[int, tuple[Tensor, ...]] = {}
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        with self._task(total):
+            collectives.all_reduce_sum(total, self._group)
+        return total
+
+    def wait(self, result: Tensor) -> None:
+        """Holds later computation until a collective has filled its result."""
+        self._stream.wait(id(result))
+        del self._in_flight[id(result)]
+
+    @contextmanager
+    def _task(self, result: Tensor, *others: Tensor) -> Iterator[None]:
+        """Keeps all that the side stream touches alive until the wait."""
+        self._in_flight[id(result)] = result, *others
+        with self._stream.task(id(result)):
+            yield
+
+
+class Exchange(Channel):
     """A collective returns at once, and its result may be read after `wait`. Other methods are local."""
 
     def __init__(self, shards: Shards) -> None:
-        assert shards.mesh.tp_group is not None
-        self._group, self._rank, self._ranks = shards.mesh.tp_group, shards.mesh.tp_rank, shards.mesh.tp
-        self._stream = shards.tensor_stream
-        self._in_flight: dict[int, tuple[Tensor, ...]] = {}
+        super().__init__(shards.mesh.tp_group, shards.mesh.tp_rank, shards.mesh.tp, shards.tensor_stream)
 
     def all_gather(self, x: Tensor, shape: Sequence[int], dim: int, parts: Parts = None) -> Tensor:
         """The whole, of this shape, from every rank's part."""
         deal, x, whole = self._deal(shape, dim, parts), x.contiguous(), x.new_empty(shape)
         if deal.is_regular:
             with self._task(whole, x):
-                collectives.all_gather(_carried(whole), _carried(x), self._group)
+                collectives.all_gather(carried(whole), carried(x), self._group)
             return whole
         staging = deal.staging(x)
         with self._task(whole, x, staging):
             staging[self._rank, :, : deal.lengths[self._rank]].copy_(deal.part(x, self._rank))
-            collectives.all_gather(_carried(staging), _carried(staging[self._rank]), self._group)
+            collectives.all_gather(carried(staging), carried(staging[self._rank]), self._group)
             for rank, part in enumerate(staging):
                 for into, source in deal.pairs(whole, part, rank):
                     into.copy_(source)
@@ -95,17 +120,6 @@ class Exchange:
             collectives.reduce_scatter_sum(total.view(-1), staging.view(-1), self._group)
             deal.part(local, self._rank).copy_(total[:, : deal.lengths[self._rank]])
         return local
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        with self._task(total):
-            collectives.all_reduce_sum(total, self._group)
-        return total
-
-    def wait(self, result: Tensor) -> None:
-        """Holds later computation until a collective has filled its result."""
-        self._stream.wait(id(result))
-        del self._in_flight[id(result)]
 
     def stack(self, x: Tensor) -> Tensor:
         """Every rank's `x` along a new first dimension, ready to be read."""
@@ -144,15 +158,8 @@ class Exchange:
         local_shape = (*before, lengths[self._rank], *after)
         return _Deal(math.prod(before), size, math.prod(after), ranges, lengths, local_shape)
 
-    @contextmanager
-    def _task(self, result: Tensor, *others: Tensor) -> Iterator[None]:
-        """Keeps all that the side stream touches alive until the wait."""
-        self._in_flight[id(result)] = result, *others
-        with self._stream.task(id(result)):
-            yield
 
-
-def _carried(tensor: Tensor) -> Tensor:
+def carried(tensor: Tensor) -> Tensor:
     """Flat, and as bytes where a back end might not know the dtype."""
     flat = tensor.view(-1)
     return flat if flat.is_floating_point() else flat.view(torch.uint8)

@@ -3,19 +3,22 @@
 import atexit
 import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
+from parcomp.plan.resolution import settled
 from parcomp.runtime.agreement import together
 from parcomp.runtime.collectives import Group
 from parcomp.runtime.nodes import Tiling, node_size, tiling
 
+CONTEXT = "parcomp_context"  # describes the groups that only context parallelism uses
+
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], Group]]
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int, str | None], Group]]
 _subgroups = weakref.WeakKeyDictionary()
 
 
@@ -31,7 +34,10 @@ class World:
 
 @dataclass(frozen=True)
 class Mesh:
-    """The world as replicas × shard × tp. The busiest groups are the nearest neighbours, inside a node."""
+    """The world as replicas × shard × tp. The busiest groups are the nearest neighbours, inside a node.
+
+    For the data it is data ranks × cp × tp, whatever the shard degree.
+    """
 
     world: World
     shard: int
@@ -43,18 +49,33 @@ class Mesh:
     # The two levels of the shard group, where its collectives are hierarchical.
     in_node_group: Group = None
     across_nodes_group: Group = None
+    cp: int = 1
+    cp_group: Group = None
+    call_group: Group = None  # cp × tp: the ranks with one data_rank
 
     @property
     def tp_rank(self) -> int:
         return self.world.rank % self.tp
 
     @property
+    def cp_rank(self) -> int:
+        return self.world.rank // self.tp % self.cp
+
+    @property
+    def call_size(self) -> int:
+        return self.cp * self.tp
+
+    @property
+    def call_rank(self) -> int:
+        return self.world.rank % self.call_size
+
+    @property
     def data_rank(self) -> int:
-        return self.world.rank // self.tp
+        return self.world.rank // self.call_size
 
     @property
     def shard_rank(self) -> int:
-        return self.data_rank % self.shard
+        return self.world.rank // self.tp % self.shard
 
 
 def join_world() -> World:
@@ -72,28 +93,29 @@ def join_world() -> World:
 
 
 def build_mesh(world: World, plan: Plan) -> Mesh:
-    shard, tp = plan.shard, plan.tp
-    assert isinstance(shard, int) and isinstance(tp, int)
+    shard, tp, cp = settled(plan.shard), settled(plan.tp), settled(plan.cp)
 
-    def group(size: int, stride: int) -> Group:
+    def group(size: int, stride: int, use: str | None = None) -> Group:
         """This rank's group of `size` ranks that are `stride` apart."""
-        if world.group is None or size in (1, world.size):
+        if world.group is None or size == 1 or (size == world.size and not use):
             return None if size == 1 else world.group
         known = _subgroups.setdefault(world.group, {})
-        if (size, stride) not in known:
+        if (key := (size, stride, use)) not in known:
             ranks = torch.arange(world.size).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
-            known[size, stride], _ = dist.new_subgroups_by_enumeration(ranks.tolist())
-        return known[size, stride]
+            known[key], _ = dist.new_subgroups_by_enumeration(ranks.tolist(), group_desc=use)
+        return known[key]
 
     replicas = world.size // (shard * tp)
     groups = group(tp, 1), group(shard, tp), group(replicas, shard * tp), group(shard * tp, 1)
+    # A group's collectives run one at a time, so attention's would queue behind a shard group's gathers.
+    cp_group, call_group = group(cp, tp, CONTEXT), group(cp * tp, 1, CONTEXT if cp > 1 else None)
+    mesh = Mesh(world, shard, tp, *groups, cp=cp, cp_group=cp_group, call_group=call_group)
     if plan.collectives == "hierarchical" and shard > 1:
         tiles = _agreed_tiling(world, plan, shard, tp)
         if tiles.has_two_levels:
-            return Mesh(
-                world, shard, tp, *groups, group(tiles.local, tp), group(tiles.nodes, tiles.local * tp)
-            )
-    return Mesh(world, shard, tp, *groups)
+            inside, across = group(tiles.local, tp), group(tiles.nodes, tiles.local * tp)
+            return replace(mesh, in_node_group=inside, across_nodes_group=across)
+    return mesh
 
 
 def _agreed_tiling(world: World, plan: Plan, shard: int, tp: int) -> Tiling:

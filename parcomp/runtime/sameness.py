@@ -1,4 +1,4 @@
-"""Checks that tensor-parallel ranks make the same call. They compute parts of one gradient, so ranks that
+"""Checks that ranks with one data_rank make the same call. They compute parts of one gradient, so ranks that
 were given different batches would train on nonsense without a sign, or hang.
 """
 
@@ -27,6 +27,7 @@ class Shared:
 
     trace: int  # digests
     exchanges: int
+    context_exchanges: int
     arguments: Mapping[int, str]  # the inputs that the caller gives, and their names
     draws: bool  # whether they need a common seed
 
@@ -35,18 +36,18 @@ class Comparison:
     """Starts comparing the program, and a fingerprint of each tensor. `finish` raises if they differ."""
 
     def __init__(self, mesh: Mesh, shared: Shared, tensors: Mapping[str, Tensor], seed: int = 0) -> None:
-        assert mesh.tp_group is not None
+        assert mesh.call_group is not None
         self._mesh, self._names = mesh, list(tensors)
         self._shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
         device = mesh.world.device
-        mine = torch.zeros(_PLACES + 2, 2, dtype=torch.float64, device=device)
-        numbers = mix(self._shapes), shared.trace, shared.exchanges, seed
-        for place, number in zip(mine[_PLACES:].view(-1), numbers, strict=True):
+        mine = torch.zeros(_PLACES + 3, 2, dtype=torch.float64, device=device)
+        numbers = mix(self._shapes), shared.trace, shared.exchanges, seed, shared.context_exchanges
+        for place, number in zip(mine[_PLACES:].view(-1), numbers, strict=False):
             place.fill_(number % _EXACT)  # A copy from the host would wait for the device.
         for index, tensor in enumerate(tensors.values()):
             _add_fingerprint(mine[index % _PLACES], tensor.detach())
-        everyone = mine.new_empty(mesh.tp, *mine.shape)
-        collectives.all_gather(everyone.view(-1), mine.view(-1), mesh.tp_group)
+        everyone = mine.new_empty(mesh.call_size, *mine.shape)
+        collectives.all_gather(everyone.view(-1), mine.view(-1), mesh.call_group)
         self._everyone = everyone.to("cpu", non_blocking=True)
         self._arrived = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
@@ -54,26 +55,31 @@ class Comparison:
         """Returns the first rank's seed."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        first, *others = self._everyone.tolist()
-        base = self._mesh.world.rank - self._mesh.tp_rank
-        for rank, theirs in enumerate(others, start=base + 1):
-            if difference := self._difference(first, theirs, remedy):
+        mesh, everyone = self._mesh, self._everyone.tolist()
+        base = mesh.world.rank - mesh.call_rank
+        for rank, theirs in enumerate(everyone):
+            peer, difference = 0, self._difference(everyone[0], theirs, remedy) if rank else None
+            # Only ranks with the same part of the weights exchange tokens.
+            if not difference and everyone[rank % mesh.tp][-1] != theirs[-1]:
+                peer, difference = rank % mesh.tp, "the tokens that they exchange. Give them the same calls."
+            if difference:
+                degrees = ", ".join(f"{x}={n}" for x, n in (("tp", mesh.tp), ("cp", mesh.cp)) if n > 1)
                 raise ParcompError(
-                    f"ranks {base} and {rank} compute one call together (tp={self._mesh.tp}), and differ in "
-                    + difference
+                    f"ranks {base + peer} and {base + rank} compute one call together ({degrees}), and "
+                    f"differ in {difference}"
                 )
-        return int(first[-1][1])
+        return int(everyone[0][_PLACES + 1][1])
 
     def _difference(self, one: list[list[float]], other: list[list[float]], remedy: str) -> str | None:
-        (shapes, trace), (exchanges, _) = one[_PLACES:]
-        if shapes != other[-2][0]:
+        (shapes, trace), (exchanges, _), _ = one[_PLACES:]
+        if shapes != other[_PLACES][0]:
             return f"their shapes (this rank has {self._shapes}). {remedy}"
-        if trace != other[-2][1]:
+        if trace != other[_PLACES][1]:
             return (
                 "the model's mode, one of its attributes, or an argument that is no tensor. Set these alike "
                 "on ranks with one model.data_rank."
             )
-        if exchanges != other[-1][0]:
+        if exchanges != other[_PLACES + 1][0]:
             return (
                 "the collectives that their uneven parts need. Use a tp that divides the model's heads and "
                 "widths, or keep the uneven module whole with the plan's split."

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +45,7 @@ class Report:
     machine: Machine
     tensor_parallelism: list[str]
     verdicts: list[Verdict]
+    context_parallelism: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -78,8 +79,8 @@ def check(
     findings = launch(functools.partial(examine, job), machine.ranks, machine.gpus, timeout)
     for warning in dict.fromkeys(warning for own in findings for warning in own.warnings):
         note(f"Warning: {warning}")
-    layout = findings[0].tensor_parallelism
-    return Report(type(model).__name__, _size(model), job.plan, machine, layout, verdicts(job, findings))
+    first, subject = findings[0], (type(model).__name__, _size(model), job.plan, machine)
+    return Report(*subject, first.tensor_parallelism, verdicts(job, findings), first.context_parallelism)
 
 
 def make_job(

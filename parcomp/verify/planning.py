@@ -1,5 +1,6 @@
 """Makes a small check do what the planner would have the real job do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,16 @@ from parcomp.report.page import many, settings
 from parcomp.verify.scale import Note
 from parcomp.verify.sources import Example, Source
 
-_CHOSEN = ("shard", "tp", "collectives", "keep_gathered", "prefetch", "gradient_buffers")
+_CHOSEN = (
+    "shard",
+    "tp",
+    "cp",
+    "cp_attention",
+    "collectives",
+    "keep_gathered",
+    "prefetch",
+    "gradient_buffers",
+)
 # In a call this small the weights' buffers outweigh the activations, unless those are counted many times.
 _LIVE_CALLS = 16
 _SHARES = (0.3, 0.6, 0.1)  # of the way from the leanest placement's peak to the fastest's
@@ -29,7 +39,8 @@ def as_planned(source: Source, plan: Plan, ranks: int | None, note: Note) -> tup
     inquiry = inquire(model, plan, example)
     machine = inquiry.study.machine
     if plan.nodes is None and isinstance(plan.shard, int):
-        least = plan.shard * (1 if plan.tp == "auto" else plan.tp)
+        least = math.lcm(plan.shard, 1 if plan.cp == "auto" else plan.cp)
+        least *= 1 if plan.tp == "auto" else plan.tp
         machine = replace(machine, world=least) if machine.world % least else machine
     outcome = best(inquiry.study.on(machine), inquiry.asked)
     for text in inquiry.notes:
@@ -37,6 +48,7 @@ def as_planned(source: Source, plan: Plan, ranks: int | None, note: Note) -> tup
     # The ranks that were asked for decide a shard degree that is left open.
     fields = (x for x in _CHOSEN if getattr(plan, x) == "auto" and not (x == "shard" and ranks))
     chosen: dict[str, Any] = {field: getattr(outcome.plan, field) for field in fields}
+    chosen = {field: value for field, value in chosen.items() if value != "auto"}
     if plan.accumulate != outcome.plan.accumulate:
         chosen["accumulate"] = outcome.plan.accumulate
     job = f"{machine.world} x {machine.cluster.gpu}"

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Findings:
     gaps: Mapping[str, list[judge.Gap]]
     tensor_parallelism: list[str]
     warnings: list[str]
+    context_parallelism: list[str] = field(default_factory=list)
 
 
 def examine(job: Job) -> Findings:
@@ -48,21 +49,25 @@ def examine(job: Job) -> Findings:
     with warnings.catch_warnings(record=True) as caught:
         compile(model, job.plan, example=example)
         gaps: dict[str, list[judge.Gap]] = {}
-        layout: list[str] = []
+        code = ""
         for name, case in job.cases.items():
             assert model.data_size == len(case), f"{model.data_size} data ranks, and batches for {len(case)}"
             model.zero_grad()
             run_step(model, case, model.data_rank)
             gaps[name] = _measure(model, job.references[name])
-            layout = layout or tensor_parallelism(model.generated_code)
+            code = code or model.generated_code
     said = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    return Findings(gaps, layout, list(dict.fromkeys(said)))
+    return Findings(gaps, tensor_parallelism(code), list(dict.fromkeys(said)), _account(code, "Context"))
 
 
 def tensor_parallelism(code: str) -> list[str]:
     """What the comment at the top of generated code says is split and left replicated."""
+    return _account(code, "Tensor")
+
+
+def _account(code: str, kind: str) -> list[str]:
     header = itertools.takewhile(lambda line: line.startswith("#"), code.splitlines())
-    section = list(itertools.dropwhile(lambda line: line.rstrip() != "# Tensor parallelism:", header))[1:]
+    section = list(itertools.dropwhile(lambda line: line.rstrip() != f"# {kind} parallelism:", header))[1:]
     indent = "#   "
     return [
         line.removeprefix(indent) for line in itertools.takewhile(lambda x: x.startswith(indent), section)

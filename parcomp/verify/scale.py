@@ -1,5 +1,6 @@
 """Scales a plan down to one machine and a small model, and says what changed. Never imports torch."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -27,6 +28,12 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
         raise PlanError(
             f"--ranks {ranks} is no multiple of {named[3:]}. Use --ranks {2 * others}, or omit it."
         )
+    cp = plan.cp if isinstance(plan.cp, int) else 1
+    if cp > 1 and (ranks % (cp * others) if ranks else cp * others > _MOST_RANKS_UNASKED):
+        raise PlanError(
+            f"cp={cp}{named} needs a multiple of {cp * others} ranks on this machine. Check a lower cp, or "
+            f"start them all with --ranks {cp * others}."
+        )
     has_levels = plan.collectives == "hierarchical" and _TWO_LEVELS * others <= (ranks or _MOST_RANKS_UNASKED)
     least = _TWO_LEVELS if has_levels else 2
     if plan.shard == "auto":
@@ -42,7 +49,7 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
     has_replicas = (
         plan.shard != "auto" and plan.nodes is not None and Machine.described(plan).world > shard * others
     )
-    plan = _without_global_tokens(replace(plan, shard=shard), shard * others, note)
+    plan = _without_global_tokens(replace(plan, shard=shard), math.lcm(shard, cp) * others, note)
     if ranks is None:
         fewer = min(shard, max(least, _COMFORTABLE_RANKS // (others * (1 + has_replicas))))
         if fewer * others > _MOST_RANKS_UNASKED:
@@ -51,9 +58,12 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
                 f"{_MOST_RANKS_UNASKED} are enough, or start them all with "
                 f"--shard {fewer} --ranks {fewer * others}."
             )
+        if math.lcm(fewer, cp) * others > _MOST_RANKS_UNASKED:
+            fewer = max(n for n in divisors(cp) if n <= fewer)
         if fewer < shard:
             note(f"shard={shard}{named} needs {shard * others} ranks: checking shard={fewer} instead.")
-        shard, ranks = fewer, fewer * others
+        shard, ranks = fewer, math.lcm(fewer, cp) * others
+        has_replicas = has_replicas and ranks == shard * others
         if has_replicas and 2 * ranks <= _COMFORTABLE_RANKS:
             ranks *= 2
             note("The job has replicas: checking 2.")

@@ -50,6 +50,14 @@ def test_a_preset_with_a_plan_file_passes(verify):
     assert report["plan"]["precision"] == "fp32" and any("Shrunk" in note for note in report["notes"])
 
 
+@pytest.mark.slow
+def test_context_parallelism_is_checked_and_accounted_for(verify):
+    done = verify("llama3.2-1b --cp 4 --json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["ranks"], report["plan"]["cp"]) == (0, 4, 4)
+    assert report["context_parallelism"][0].startswith("Each of 4 ranks")
+
+
 @pytest.mark.parametrize(
     ("name", "code", "end"),
     [

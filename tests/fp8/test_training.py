@@ -282,6 +282,8 @@ def test_layers_are_gathered_in_one_byte_an_element_whatever_the_call():
         pytest.param(4, "llama", {"intermediate_size": 128}, {"tp": 4, "recompute": "full"}, marks=slow),
         pytest.param(2, "gpt2", {}, {"shard": 2, "reduce": "bf16"}, marks=slow),
         pytest.param(2, "gpt2", {}, {"tp": 2}, marks=slow),
+        pytest.param(2, "llama", {}, {"cp": 2}, marks=slow),
+        pytest.param(3, "llama", {}, {"cp": 3}, marks=slow),
         pytest.param(2, "gemma2", {}, {"shard": 2, "recompute": "full"}, marks=slow),
         pytest.param(2, "qwen3", {"intermediate_size": 100}, {"shard": 2}, marks=slow),
         pytest.param(2, "phi3", {}, {"shard": 2, "offload": "optimizer"}, marks=slow),

@@ -308,10 +308,11 @@ def test_generation_between_a_call_and_its_backward_changes_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("degree", ["tp", "cp"])
 @on_ranks(4)
-def test_tensor_parallel_ranks_return_the_same_tokens():
+def test_ranks_with_one_data_rank_return_the_same_tokens(degree):
     # A tied head, a vocabulary that no degree divides, and a KV head that both ranks hold.
-    trial = Trial(tiny(tie_word_embeddings=True, num_key_value_heads=1), shard=2, tp=2)
+    trial = Trial(tiny(tie_word_embeddings=True, num_key_value_heads=1), shard=2, **{degree: 2})
     model, rank = trial.model, dist.get_rank()
     check(trial)
     check(trial, rooms=[0], num_beams=2)

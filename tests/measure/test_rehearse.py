@@ -45,6 +45,8 @@ def spy_on(monkeypatch, name, seen):
         pytest.param({"nodes": 2, "shard": 16, "collectives": "flat", "reduce": "bf16"}, marks=slow),
         pytest.param({"nodes": 2, "shard": 1, "live_calls": 2, "precision": "fp32"}, marks=slow),
         pytest.param({"shard": 1, "tp": 4}, marks=slow),
+        pytest.param({"shard": 8, "cp": 4, "cp_attention": "heads"}, marks=slow),
+        pytest.param({"shard": 2, "tp": 2, "cp": 2, "cp_attention": "gather"}, marks=slow),
         pytest.param({"shard": 8, "offload": "all", "offload_horizon": 1}, marks=slow),
         pytest.param({"nodes": 128, "shard": 64, "tp": 2}, marks=slow),
     ],
@@ -64,7 +66,7 @@ def test_a_rank_computes_with_values_like_a_real_ones(no_gpu, monkeypatch, field
     ran = rehearsal.rehearse(inquiry.study, inquiry.outcome, 1, progress)
     assert ran.is_finite and len(ran.steps_s) == 1 and products and norms
     assert (model.data_size, model.plan.shard) == (
-        8 * fields.get("nodes", 1) // model.plan.tp,
+        8 * fields.get("nodes", 1) // (model.plan.tp * model.plan.cp),
         fields["shard"],
     )
     for x, weight in products:

@@ -77,10 +77,11 @@ def test_many_sizes_are_priced_by_a_few(model):
     assert monitor.step()["predicted"]["peak_bytes"] == record["predicted"]["peak_bytes"]
 
 
+@pytest.mark.parametrize("degree", ["tp", pytest.param("cp", marks=pytest.mark.slow)])
 @on_ranks(4)
-def test_the_prediction_is_that_of_explain():
+def test_the_prediction_is_that_of_explain(degree):
     cluster = parcomp.Cluster(gpu="H100-80GB", gpus_per_node=4, network_gbps=400)
-    model = on_these_ranks(shard=2, tp=2, accumulate=2, cluster=cluster, cuda_graphs="none")
+    model = on_these_ranks(shard=2, **{degree: 2}, accumulate=2, cluster=cluster, cuda_graphs="none")
     monitor = Monitor(model, every=1, terminal=False)
     train(model, batch(), batch())
     record = monitor.step(rank=dist.get_rank())

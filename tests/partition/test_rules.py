@@ -161,6 +161,8 @@ def test_pieces_computed_apart_equal_the_whole(op):
 
 def test_every_rule_has_a_sample():
     sampled = {key for op, *_ in SAMPLES for key in (op.overloadpacket, op._schema.name)}
+    sampled.add(ops.spread_attention)  # It never runs, and has attention's own rule.
+    assert TABLE[ops.spread_attention] == TABLE[ops.attention]
     assert [
         op for op, rules in TABLE.items() if op not in sampled and not getattr(rules[0], "is_users", 0)
     ] == []

@@ -105,7 +105,7 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *itertools.product(["cp", "ep", "pp"], [2, "auto"]),
+        *itertools.product(["ep", "pp"], [2, "auto"]),
         ("microbatches", 1),
     ],
 )
@@ -117,6 +117,28 @@ def test_what_is_not_built_is_refused_not_ignored(field, value):
 def test_tp_takes_its_ranks_from_the_data_ranks():
     plan = resolve(Plan(tp=2, seq_len=16, global_tokens=256), world=8, on_gpu=False)
     assert (plan.shard, plan.batch) == (4, 4)
+
+
+def test_cp_takes_its_ranks_from_the_data_ranks_and_leaves_them_to_shard():
+    plan = resolve(Plan(tp=2, cp=2, seq_len=16, global_tokens=256), world=8, on_gpu=False)
+    assert (plan.shard, plan.batch) == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (
+            {"cp": 3},
+            r"cp=3 does not divide the world size, 8\. Use cp=1, 2, 4 or 8, or start a multiple of 3",
+        ),
+        ({"cp": 8, "tp": 2}, r"cp=8 times tp=2 does not divide the world size, 8\. Use cp=1, 2 or 4,"),
+        ({"cp": "auto"}, "cp='auto' is chosen by the sizes of a call"),
+        ({"seq_len": 16, "global_tokens": 32}, "With cp=4 there are 2 data ranks, which works"),
+    ],
+)
+def test_an_impossible_cp_is_refused_with_those_that_work(fields, message):
+    with pytest.raises(PlanError, match=message):
+        resolve(Plan(**fields), world=8, on_gpu=False, heads=2)
 
 
 def test_tp_stays_inside_a_node_of_gpus():

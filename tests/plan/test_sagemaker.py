@@ -78,10 +78,9 @@ def test_the_offloading_switch_neither_starts_nor_forbids_offload(switch):
     assert loaded({"sm_activation_offloading": switch})[0] == Plan()
 
 
-@pytest.mark.parametrize("key", ["context_parallel_degree", "expert_parallel_degree"])
-def test_degrees_that_are_not_built_load_and_are_then_refused(key):
+def test_a_degree_that_is_not_built_loads_and_is_then_refused():
     with pytest.raises(PlanError, match="not built yet"):
-        resolve(loaded({key: 2})[0], world=8, on_gpu=True)
+        resolve(loaded({"expert_parallel_degree": 2})[0], world=8, on_gpu=True)
 
 
 def test_plan_fields_may_stand_beside_the_keys(tmp_path):
@@ -133,7 +132,7 @@ def test_the_command_line_tells_on_standard_error(tmp_path):
     tiny_config().save_pretrained(tmp_path / "model")
     command = ["explain", str(tmp_path / "model"), str(path), "--seq-len", "16", "--json"]
     refused = CliRunner().invoke(app, command)
-    assert refused.exit_code == 2 and "cp=4 needs context parallelism" in refused.stderr
+    assert refused.exit_code == 2 and "ep=8 needs expert parallelism" in refused.stderr
     result = CliRunner().invoke(app, [*command, "--cp", "1", "--ep", "1", "--tp", "1"])
     assert result.exit_code == 0, result.stderr
     plan = json.loads(result.stdout)["plan"]

@@ -18,7 +18,10 @@ from parcomp.runtime import shards as shards_module
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.torch_private import pytree
 
-COLLECTIVES = ("all_gather", "reduce_scatter_mean", "reduce_scatter_sum", "all_reduce_mean", "all_reduce_sum")
+COLLECTIVES = (
+    *("all_gather", "all_to_all", "reduce_scatter_mean", "reduce_scatter_sum"),
+    *("all_reduce_mean", "all_reduce_sum"),
+)
 
 
 class Race(AssertionError):

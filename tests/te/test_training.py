@@ -28,6 +28,7 @@ CASES = {
     "gemma2": ({}, GEMMS | {"rms_norm"}),
     "mistral": ({"recompute": "full", "offload": "activations"}, GEMMS | ATTENTION),
     "qwen3": ({"tp": 2}, GEMMS | ATTENTION | {"rms_norm"}),
+    "qwen2": ({"cp": 2}, GEMMS | ATTENTION | {"rms_norm"}),
 }
 
 
@@ -50,7 +51,11 @@ def check_masks(trial):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma2", "mistral", "qwen3"))],
+    [
+        "llama",
+        "gpt2",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("gemma2", "mistral", "qwen3", "qwen2")),
+    ],
 )
 @on_ranks(2)
 def test_gradients_match(family):

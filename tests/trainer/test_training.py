@@ -58,6 +58,7 @@ def check_predictions(got, want):
     [
         pytest.param(2, {"shard": 2}, tiny, id="shard"),
         pytest.param(4, {"shard": 2, "tp": 2}, tiny, id="shard and tp", marks=pytest.mark.slow),
+        pytest.param(4, {"shard": 4, "cp": 2}, tiny, id="shard and cp", marks=pytest.mark.slow),
         pytest.param(3, {"shard": 1}, tiny, id="three replicas", marks=pytest.mark.slow),
         pytest.param(1, {}, tiny, id="one rank", marks=pytest.mark.slow),
         pytest.param(2, {"offload": "optimizer"}, tiny, id="offload", marks=pytest.mark.slow),

@@ -27,6 +27,9 @@ def any_degree():
         ({"shard": 64}, None, 8, 8, "shard=64 needs 64 ranks: checking shard=8 instead."),
         ({"shard": 64, "tp": 8}, None, 2, 16, "shard=64 x tp=8 needs 512 ranks: checking shard=2 instead."),
         ({"shard": 16}, 32, 16, 32, ""),
+        ({"cp": 4}, None, 2, 4, "shard is auto: checking shard=2."),
+        ({"shard": 2, "cp": 3}, None, 2, 6, ""),
+        ({"shard": 24, "cp": 3}, None, 3, 3, "shard=24 needs 24 ranks: checking shard=3 instead."),
     ],
 )
 def test_the_world_follows_from_the_degrees(any_degree, plan, asked, shard, ranks, said):
@@ -40,6 +43,8 @@ def test_the_world_follows_from_the_degrees(any_degree, plan, asked, shard, rank
     [
         ({"shard": 64}, 4, "--shard 4"),
         ({"tp": 2}, 3, "--ranks 4"),
+        ({"cp": 4}, 6, "--ranks 4"),
+        ({"cp": 8, "tp": 4}, None, "--ranks 32"),
         ({"tp": 16}, None, "--shard 2 --ranks 32"),
     ],
 )

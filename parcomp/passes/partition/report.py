@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
+from parcomp.ir.exchanges import is_exchange
 from parcomp.ir.graph import packet, schema
 from parcomp.ir.program import Program
 from parcomp.passes.partition import pins
@@ -26,7 +27,7 @@ def describe(program: Program, proposals: Proposals) -> tuple[str, ...]:
     total = sum(math.prod(slot.whole_shape) for slot in slots)
     split = sum(math.prod(slot.whole_shape) for slot in slots if slot.split)
     lines = [f"{split / max(total, 1):.1%} of the weights are split over {program.storage.tp} ranks."]
-    lines += [f"{kind}: {_listed(names)}" for kind, names in sorted(kinds.items(), key=_split_first)]
+    lines += [f"{kind}: {listed(names)}" for kind, names in sorted(kinds.items(), key=_split_first)]
     return *lines, *_without_rules(proposals)
 
 
@@ -57,12 +58,12 @@ def _consumers(weight: Node) -> Iterator[Node]:
 def _without_rules(proposals: Proposals) -> Iterator[str]:
     modules: dict[str, list[str]] = defaultdict(list)
     for node in proposals.calls:
-        if node in proposals.active and schema(node) is not None and not rules_for(node):
+        if node in proposals.active and schema(node) and not rules_for(node) and not is_exchange(node):
             modules[str(packet(node))].append(node.meta.get("module") or "the model")
-    yield from (f"{op} has no rule, and runs replicated in {_listed(names)}" for op, names in modules.items())
+    yield from (f"{op} has no rule, and runs replicated in {listed(names)}" for op, names in modules.items())
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     """Names that differ only in their layer's number are given once."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from parcomp.ir.graph import arguments, aten, packet, schema, val
 from parcomp.ir.layout import WHOLE
-from parcomp.ir.operators import ops
+from parcomp.ir.operators_context import ops
 from parcomp.passes.partition import terms, vocabulary
 from parcomp.passes.partition.factors import FactorRule, Factors
 from parcomp.passes.partition.pieces import SPLITS, Pieces
@@ -113,6 +113,7 @@ class _TypeOnly(Rule):
 
 
 _POINTWISE = factor_rule(terms.elementwise)
+TYPE_ONLY = _each("new_zeros new_ones new_full new_empty")
 
 # Products.
 rule((ops.linear, aten.linear), terms.linear, summed="k", added="bias")
@@ -140,7 +141,7 @@ rule(
 )
 
 # Attention.
-rule(ops.attention, "_ _ h _, _ _ g _, _ _ g _ -> _ _ h _, _ _ h, =", together="h g")
+rule((ops.attention, ops.spread_attention), "_ _ h _, _ _ g _, _ _ g _ -> _ _ h _, _ _ h, =", together="h g")
 rule(
     aten.scaled_dot_product_attention,
     "... h _ _, ... g _ _, ... g _ _, ... h _ _ -> ... h _ _",
@@ -170,7 +171,7 @@ rule(
     terms.elementwise,
 )
 rule(_each("dropout rand_like randn_like ones_like full_like expand_as"), terms.elementwise)
-rule(_each("new_zeros new_ones new_full new_empty"), _TypeOnly())
+rule(TYPE_ONLY, _TypeOnly())
 
 # Along dimensions.
 rule(aten.sum, terms.reducing(summed=True), linear="self")

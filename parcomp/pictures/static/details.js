@@ -5,6 +5,7 @@ const PASSES = {
   fuse: "Attention, norms, rotary and gates have become kernels.",
   partition: "Each value has a layout, with a collective wherever its reader needs another.",
   merge: "Sibling GEMMs are one, and residual adds have joined their GEMMs.",
+  context: "Attention gets the other ranks' tokens, in exchange for heads or as gathered keys and values.",
   differentiate: "Backward has joined the graph. The lines that cross are the values that it needs.",
   place: "Each value that backward needs is kept, recomputed or offloaded.",
   overlap: "Backward is reordered, so that collectives run behind GEMMs.",

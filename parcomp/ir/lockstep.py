@@ -1,0 +1,61 @@
+"""Checks the schedules of all of a job's ranks against each other: no collective can wait for ever.
+
+Each collective is taken to hold its ranks until all of them have come to it. That is how gloo runs them, and
+streams that let the host go on can only stall less.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from parcomp.ir.digests import described
+from parcomp.ir.exchanges import communicates, group_of
+from parcomp.ir.launch import launches
+from parcomp.ir.schedule import Action, Schedule, ScheduleError, check
+from parcomp.ir.statements import calls_in
+
+
+class _Meeting(NamedTuple):
+    group: str
+    ranks: range
+    what: str
+
+
+def check_together(schedules: Sequence[Schedule], shard: int) -> None:
+    """`schedules` are those of one call on each rank, in the order of the ranks."""
+    for schedule in {id(x): x for x in schedules}.values():
+        check(schedule)
+    queues = [deque(_meetings(x, rank, len(schedules), shard)) for rank, x in enumerate(schedules)]
+
+    def is_ready(meeting: _Meeting) -> bool:
+        return all(queues[rank] and queues[rank][0] == meeting for rank in meeting.ranks)
+
+    while waiting := [(rank, queue[0]) for rank, queue in enumerate(queues) if queue]:
+        ready = dict.fromkeys(meeting for _, meeting in waiting if is_ready(meeting))
+        if not ready:
+            places = (f"rank {rank} for its {x.group} ranks in {x.what}" for rank, x in waiting)
+            raise ScheduleError("ranks would wait for ever: " + "; ".join(places))
+        for rank in (rank for meeting in ready for rank in meeting.ranks):
+            queues[rank].popleft()
+
+
+def _meetings(schedule: Schedule, rank: int, world: int, shard: int) -> Iterator[_Meeting]:
+    program, tp = schedule.program, schedule.program.storage.tp
+    shapes = {"tp": (tp, 1), "cp": (program.cp, tp), "shard": (shard, tp)}
+    shapes["replicas"] = world // (shard * tp), shard * tp
+
+    def meeting(group: str, what: str) -> _Meeting:
+        size, stride = shapes[group]
+        first = rank - rank // stride % size * stride
+        return _Meeting(group, range(first, first + size * stride, stride), what)
+
+    for task in schedule.tasks:
+        yield from (meeting(group, str(task)) for group in _OF_WEIGHTS.get(task.action, ()))
+        if task.action in (Action.COMPUTE, Action.EXCHANGE):
+            segment = program.steps[task.subject].segment
+            calls = launches(segment, calls_in(segment, task.phase))[task.calls.start : task.calls.stop]
+            for node in filter(communicates, (x.node for x in calls)):
+                yield meeting(group_of(node) or "", described(node, segment, program.symbols))
+
+
+_OF_WEIGHTS = {Action.GATHER: ("shard",), Action.REDUCE: ("shard", "replicas"), Action.SUM_COPIES: ("tp",)}

@@ -1,0 +1,51 @@
+"""Finds the sequence in a trace, and the dimensions that hold it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from parcomp.ir.graph import val
+from parcomp.ir.operators import ops
+from parcomp.ir.program import Trace
+from parcomp.ir.sizes import same
+from parcomp.passes.rowwise import dims
+from parcomp.runtime.cuts import share_length
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A dimension holds tokens if its size is a multiple of `length`, as that of a flattened batch is.
+
+    What a dimension stands for is a matter of speed alone: any that an operator's rule allows can be split.
+    """
+
+    length: Any
+    ranks: int
+    _sequences: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, trace: Trace, ranks: int) -> "Tokens | None":
+        """By the first attention, or else by the main input. The trace then holds for no empty sequence."""
+        attentions = trace.graph.find_nodes(op="call_function", target=ops.attention.default)
+        lengths = [val(node.args[0]).shape[1] for node in attentions[:1]]
+        lengths += [
+            d.value for d in trace.symbols.dimensions if d.name == "seq" and d.value.node.expr.is_Symbol
+        ]
+        return cls(lengths[0], ranks) if lengths and lengths[0] >= 1 else None
+
+    def sequences(self, value: Node, dim: int) -> Any:
+        """How many a dimension holds, or None."""
+        n, key = val(value).shape[dim], dims(val(value))[dim]
+        if key not in self._sequences:
+            count = n // self.length
+            self._sequences[key] = count if key != 1 and same([count * self.length], [n]) else None
+        return self._sequences[key]
+
+    def candidates(self, value: Node) -> list[int]:
+        """The dimensions that hold tokens. Those of one sequence come first."""
+        found = [dim for dim in range(val(value).ndim) if self.sequences(value, dim) is not None]
+        return sorted(found, key=lambda dim: not same([val(value).shape[dim]], [self.length]))
+
+    def local_size(self, value: Node, dim: int) -> Any:
+        return self.sequences(value, dim) * share_length(self.length, self.ranks)
