@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +14,7 @@ from rich.progress import track
 from benchmarks.published import fit
 from benchmarks.published.plot import plot
 from benchmarks.published.pricing import Priced, price
-from benchmarks.published.runs import ABLATION, FITTED, FOUNDRY, SCALING, read_runs
+from benchmarks.published.runs import ABLATION, CONTEXT, FITTED, FOUNDRY, SCALING, read_runs
 from parcomp import ParcompError
 
 BOUNDS = {SCALING: 0.06, FOUNDRY: 0.08}
@@ -42,7 +42,7 @@ def main() -> int:
 
 def report(priced: Sequence[Priced]) -> bool:
     """Whether the mean errors are inside their bounds, and the ablation is in its published order."""
-    names = "Table Model GPU Nodes Batch shard tp recompute Stack Published Predicted Error"
+    names = "Table Model GPU Nodes Batch shard tp cp recompute Stack Published Predicted Error"
     print("Tokens/s for each GPU.\n")
     _table(names.split(), [_row(x) for x in priced])
     tables = {
@@ -55,6 +55,11 @@ def report(priced: Sequence[Priced]) -> bool:
         kinds = {x: x.outcome.job.cluster.gpu if name == FOUNDRY else x.run.plan.kernels for x in found}
         for kind in sorted(set(kinds.values())) if len(set(kinds.values())) > 1 else ():
             rows.append([f"  {kind}", *_summary([x for x in found if kinds[x] == kind]), ""])
+        if name == CONTEXT:  # These runs are mostly attention, by a library whose rate is not published.
+            rate = found[0].outcome.job.cluster.constants.eager_attention_tflops
+            rows.append(
+                ["  at the eager rate of attention", *_summary(found, {"attention_tflops": rate}), ""]
+            )
     _table(["Table", "Runs", "Mean error", "Bias", "Worst", "Bound"], rows)
 
     ablation = tables.get(ABLATION, [])
@@ -90,7 +95,7 @@ def report_fits(priced: Sequence[Priced], folder: Path) -> None:
 
 def _row(x: Priced) -> list[str]:
     run, plan = x.run, x.run.plan
-    sizes = plan.nodes, f"{plan.batch} × {plan.seq_len}", plan.shard, plan.tp, plan.recompute
+    sizes = plan.nodes, f"{plan.batch} × {plan.seq_len}", plan.shard, plan.tp, plan.cp, plan.recompute
     rates = (f"{x.tokens / seconds:.0f}" for seconds in (x.published_s, x.predicted_s()))
     return [
         run.table,
@@ -103,8 +108,8 @@ def _row(x: Priced) -> list[str]:
     ]
 
 
-def _summary(priced: Sequence[Priced]) -> list[str]:
-    errors = [x.error() for x in priced]
+def _summary(priced: Sequence[Priced], constants: Mapping[str, float] | None = None) -> list[str]:
+    errors = [x.error(constants) for x in priced]
     return [
         str(len(errors)),
         f"{fmean(map(abs, errors)):.1%}",

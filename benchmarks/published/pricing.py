@@ -1,4 +1,4 @@
-"""Prices each run as `parcomp.explain` does, with one trace on meta for each model and kind of kernels."""
+"""Prices each run as `parcomp.explain` does, with one trace on meta for each model, kernels and precision."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Priced:
     def tokens(self) -> float:
         """Of a step, for each GPU."""
         plan = self.run.plan
-        return plan.batch * plan.seq_len * plan.accumulate / plan.tp
+        return plan.batch * plan.seq_len * plan.accumulate / (plan.tp * plan.cp)
 
     @property
     def published_s(self) -> float:
@@ -47,11 +47,12 @@ class Priced:
 
 
 def price(runs: Iterable[Run]) -> Iterator[Priced]:
-    studies: dict[tuple[Shape, str], Study] = {}
+    studies: dict[tuple[Shape, str, str], Study] = {}
     for run in runs:
-        if (key := (run.model, run.plan.kernels)) not in studies:
+        if (key := (run.model, run.plan.kernels, run.plan.precision)) not in studies:
             with torch.device("meta"):
                 model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**run.model.config()))
-            studies[key] = Study.offline(model.train(), Plan(kernels=run.plan.kernels))
+            traced = Plan(kernels=run.plan.kernels, precision=run.plan.precision, cluster=run.plan.cluster)
+            studies[key] = Study.offline(model.train(), traced)
         study = studies[key].on(Machine.described(run.plan))
         yield Priced(run, study.price(run.plan), sum(p.numel() for p in study.model.parameters()))

@@ -13,6 +13,7 @@ from parcomp.plan.hardware import GPUS
 
 SCALING, FOUNDRY = "AWS scaling", "llm-foundry"
 ABLATION, LENGTH, OTHERS = "AWS ablation", "AWS length", "torchtitan and Megatron"
+CONTEXT = "torchtitan context"
 OWN = "parcomp on one H100"
 FITTED = (SCALING, FOUNDRY)
 
@@ -76,8 +77,9 @@ def read_runs(folder: Path) -> list[Run]:
 
 def _read(folder: Path) -> list[Run]:
     runs = [*_aws(list(rows(folder / "smp-p4d.csv"))), *map(_foundry, rows(folder / "llm-foundry.csv"))]
-    others = (row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name))
-    return runs + [_other(row) for row in others if _can_be_described(row)] + list(_own())
+    others = [row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name)]
+    runs += [_other(row) for row in others if _can_be_described(row)]
+    return runs + [_context(row) for row in others if _varies_cp(row)] + list(_own())
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:
@@ -136,7 +138,7 @@ def _foundry(row: dict[str, str]) -> Run:
 
 
 def _can_be_described(row: dict[str, str]) -> bool:
-    """parcomp has no pipeline, context parallelism, fp8, asynchronous tp or selective policy of theirs."""
+    """parcomp has no pipeline, asynchronous tp or selective policy of theirs. Their fp8 is in `_context`."""
     plain = row["pp"] == row["cp"] == "1" and row["precision"] != "fp8" and "async_tp" not in row["note"]
     return plain and row["recompute"] in ("none", "full")
 
@@ -149,6 +151,18 @@ def _other(row: dict[str, str]) -> Run:
     # torch.compile fuses about what parcomp's kernels do.
     kernels = "triton" if row["stack"].endswith("compile") else "torch"
     return replace(run, plan=replace(run.plan, kernels=kernels, reduce="fp32"))
+
+
+def _varies_cp(row: dict[str, str]) -> bool:
+    """A row of a table over cp, with the run at cp=1 that says how much of the error is not cp's."""
+    return "CP " in row["note"] and row["pp"] == "1" and "async_tp" not in row["note"]
+
+
+def _context(row: dict[str, str]) -> Run:
+    """Its context parallelism moves keys and values. These runs are all in fp8."""
+    run = _other(row)
+    plan = replace(run.plan, cp=int(row["cp"]), cp_attention="gather", precision=row["precision"])
+    return replace(run, table=CONTEXT, plan=plan)
 
 
 def _own() -> Iterator[Run]:

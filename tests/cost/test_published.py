@@ -10,7 +10,7 @@ from benchmarks.published import fit
 from benchmarks.published.__main__ import report
 from benchmarks.published.plot import plot
 from benchmarks.published.pricing import price
-from benchmarks.published.runs import ABLATION, FOUNDRY, LENGTH, OTHERS, SCALING, read_runs
+from benchmarks.published.runs import ABLATION, CONTEXT, FOUNDRY, LENGTH, OTHERS, SCALING, read_runs
 from parcomp import ParcompError
 
 COLUMNS = (
@@ -36,7 +36,10 @@ def runs(tmp_path_factory):
             {"seq_len": 16384, "micro_batch": 1},
             {"shard_degree": "", "note": "SHARD_GRAD_OP"},
         ],
-        "torchtitan": [{"stack": "fsdp2-compile"}, {"precision": "fp8"}, {"recompute": "selective"}],
+        "torchtitan": [
+            *({"stack": "fsdp2-compile"}, {"precision": "fp8"}, {"recompute": "selective"}),
+            *({"cp": 2, "pp": pp, "precision": "fp8", "note": "row=FSDP 4, CP 2"} for pp in (1, 8)),
+        ],
         "megatron": [{"pp": 8}],
     }
     for name, rows in tables.items():
@@ -67,7 +70,9 @@ def test_each_run_gets_the_plan_that_describes_it(runs):
         (FOUNDRY, 1, 16, "torch", "flat", "none", 0),
         (FOUNDRY, 8, 16, "torch", "flat", "none", 2),
         (OTHERS, 8, 16, "triton", "flat", "none", 0),
+        (CONTEXT, 8, 16, "torch", "flat", "none", 0),
     ]
+    assert (runs[-3].plan.cp, runs[-3].plan.precision) == (2, "fp8")
 
 
 def test_missing_folder_is_named(tmp_path):
