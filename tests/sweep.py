@@ -1,12 +1,13 @@
 """Compares every causal language model that transformers has with the oracle. It is too slow for CI.
 
-python -m tests.sweep [--shard N] [--tp N] [--only llama,opt] [--json FILE] [--one-trace]
+python -m tests.sweep [--shard N] [--tp N] [--cp N] [--only llama,opt] [--json FILE] [--one-trace]
 """
 
 import argparse
 import copy
 import gc
 import json
+import math
 import re
 import sys
 import time
@@ -209,7 +210,8 @@ def judge(ranks, family, plan, one_trace):
     start = time.monotonic()
     outcome, cause, details, split = MATCH, "", "", None
     try:
-        (cause, split), *_ = ranks.run(plan["shard"] * plan.get("tp", 1), try_family, family, plan, one_trace)
+        world = math.lcm(plan["shard"], plan.get("cp", 1)) * plan.get("tp", 1)
+        (cause, split), *_ = ranks.run(world, try_family, family, plan, one_trace)
     except Exception as error:
         known = {NotRunnableError: NOT_RUNNABLE, Mismatch: WRONG, parcomp.ParcompError: REFUSED}
         outcome = next((name for kind, name in known.items() if isinstance(error, kind)), CRASHED)
@@ -252,6 +254,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__.partition("\n")[0])
     parser.add_argument("--shard", type=int, default=1)
     parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--cp", type=int, default=1)
     parser.add_argument(
         "--only", help="model types, with commas between; they run again even if FILE has them"
     )
@@ -260,7 +263,7 @@ def main():
         "--one-trace", action="store_true", help="give the unpadded batch a mask too, which halves the time"
     )
     options = parser.parse_args()
-    plan = {"shard": options.shard} | ({"tp": options.tp} if options.tp != 1 else {})
+    plan = {"shard": options.shard} | {x: n for x, n in (("tp", options.tp), ("cp", options.cp)) if n != 1}
     title = f"torch {torch.__version__}, transformers {transformers.__version__}, "
     title += ", ".join(f"{field}={value}" for field, value in plan.items())
     title += ", always with a mask" if options.one_trace else ""

@@ -4,6 +4,7 @@ The queries are two chunks of equal size, and `chunks` says which of the sequenc
 reach past the sequence's end, or lie beyond it. Such queries are padding, and have no gradient.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -87,7 +88,7 @@ def share_attention_backward(
 
 
 def _choose_path(q: Tensor, k: Tensor, options: Options) -> Path:
-    size = q.shape[1] // 2
+    size = math.gcd(q.shape[1] // 2, k.shape[1])  # The lengths of every call are multiples of it.
     # torch's operators keep their dropout state on the device, where the host would have to wait for it.
     can_fuse = q.numel() and not options.dropout and (q.is_cpu or fits_32_bits(k.shape[:2] + q.shape[2:]))
     fused = fused_path(q[:, :size], k[:, :size], options) if can_fuse else None

@@ -41,6 +41,16 @@ def sorted_rows(x, gains):
     return torch.zeros_like(flat).index_copy(0, order, flat[order].cumsum(0)).view(x.shape)
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.1, 0.1)
+
+
 # Each with the operators that it is gathered for.
 MIXES = {
     "running sum": (lambda x, gains: x.cumsum(1) / x.shape[1], "aten.cumsum"),
@@ -51,6 +61,7 @@ MIXES = {
     "convolution": (convolve, "aten.pad"),
     "sorted rows": (sorted_rows, "aten.argsort"),
     "a backward that clips": (clipping, "tests.clipping"),
+    "a Function that clips": (lambda x, gains: Clipped.apply(x), "parcomp_trace.own_backward"),
     "attention by hand": (by_hand, "aten.matmul"),
     "attention with a dense mask": (
         lambda x, gains: attend(x, gains, attn_mask=x[:, None, None, :, 0].expand(-1, 1, x.shape[1], -1)),
@@ -103,6 +114,17 @@ def check_mix(name, plan):
     trial.check(of_length(7), of_length(12), of_length(2))
     assert gathered is None or f"{gathered} reads all tokens" in account(trial.model)
     assert ("all tokens" in account(trial.model)) == bool(gathered)
+
+
+@slow
+@on_ranks(4)
+def test_a_call_of_one_token_and_ranks_that_hold_only_padding():
+    def mix(x, gains):
+        return attend(x, gains, is_causal=bool(x.shape[1] != 1)) * gains[:, 0]
+
+    plan = {"cp": 4, "cp_attention": "gather", "offload": "activations", "recompute": "none"}
+    trial = Trial(build(Mixers, mix=mix), example=draw(Mixers, 0), **plan)
+    trial.check(of_length(3), of_length(1))
 
 
 class Classifier(Mixers):

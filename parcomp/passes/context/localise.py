@@ -83,7 +83,7 @@ class _Rewriter:
         return versions[dim]
 
     def averaged(self, value: Node) -> Node:
-        needs_grad = value.meta["needs_grad"] and val(value).is_floating_point()
+        needs_grad = value.meta["needs_grad"]
         return call(self.graph, exchanges.enter_context, value, self._ranks) if needs_grad else value
 
     def _call(self, old: Node, way: Way | None) -> Node:

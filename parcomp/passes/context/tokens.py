@@ -8,7 +8,7 @@ from torch.fx import Node
 from parcomp.ir.graph import val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
-from parcomp.ir.sizes import same
+from parcomp.ir.sizes import same, size
 from parcomp.passes.rowwise import dims
 from parcomp.runtime.cuts import share_length
 
@@ -32,7 +32,7 @@ class Tokens:
         lengths += [
             d.value for d in trace.symbols.dimensions if d.name == "seq" and d.value.node.expr.is_Symbol
         ]
-        return cls(lengths[0], ranks) if lengths and lengths[0] >= 1 else None
+        return cls(lengths[0], ranks) if lengths and size(lengths[0]) != 1 and lengths[0] >= 1 else None
 
     def sequences(self, value: Node, dim: int) -> Any:
         """How many a dimension holds, or None."""
