@@ -19,6 +19,8 @@ BEYOND_CI = (
     f"{_MODELS}family_matches_on_plain_padded_and_packed_batches[qwen3",
     f"{_MODELS}router_loss_has_the_same_weight_under_every_plan[2-1",
     f"{_MODELS}lora_trains_in_flat_memory",
+    "tests/context/test_language_models.py::test_one_trace_serves_every_length[gather",
+    "tests/context/test_language_models.py::test_padding_documents_and_windows_reach_across_shares[mistral-ga",
     "tests/cli/test_inspection.py::test_code_is_what_a_real_compile_runs",
     "tests/cli/test_verify.py::test_a_preset_with_a_plan_file_passes",
     "tests/measure/test_rehearse.py::test_a_rank_computes_with_values_like_a_real_ones",
