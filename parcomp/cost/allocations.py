@@ -85,10 +85,8 @@ def _scratch(launch: Launch, job: Job) -> int:
     if launch.kernel == "share_attention":  # A chunk's two outputs, and both again in fp32.
         return job.bytes(val(given["q"])) + 4 * elements("q")
     if launch.kernel == "share_attention_backward":
-        # As above for one chunk, beside its addends of the three gradients.
-        repeats = (
-            elements("q") // job.shape(val(given["q"]))[1] * job.shape(val(given["k"]))[1] // elements("k")
-        )
+        # As attention's for one chunk, beside its addends of the three gradients.
+        repeats = job.number(val(given["q"]).shape[2]) // job.number(val(given["k"]).shape[2])
         return 3 * elements("q") + 2 * job.bytes(val(given["k"])) * (1 + repeats * (repeats > 1))
     if launch.kernel in ("gather_tokens", "scatter_tokens", "to_heads", "to_tokens"):
         return max(job.bytes(val(launch.node)), job.bytes(val(given["x"])))  # the chunks in the ranks' order

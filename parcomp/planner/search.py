@@ -40,7 +40,7 @@ def search(
     count = 0
     for tier, degrees in enumerate(_cp_tiers(study, asked)):
         # The shortest shares are only for a plan that no other degree can describe.
-        if any(x.fits or tier == 2 for x in outcomes):
+        if any(x.fits for x in outcomes) or (outcomes and tier == 2):
             break
         candidates = list(_candidates(study, asked, degrees, batches, refusals))
         for index, shards in enumerate(candidates, count):
@@ -109,11 +109,9 @@ def _cp_tiers(study: Study, asked: Plan) -> list[list[int]]:
 def _is_past_the_best_cp(outcomes: list[Outcome], plan: Plan) -> bool:
     """Whether, at this tp, a lower cp that fits was already slower than one lower still."""
     speeds: dict[int, float] = {}
-    for x in (
-        x for x in outcomes if x.fits and x.plan.tp == plan.tp and settled(x.plan.cp) < settled(plan.cp)
-    ):
-        cp = settled(x.plan.cp)
-        speeds[cp] = max(speeds.get(cp, 0.0), x.tokens_per_s_per_gpu)
+    for x in outcomes:
+        if x.fits and x.plan.tp == plan.tp and (cp := settled(x.plan.cp)) < settled(plan.cp):
+            speeds[cp] = max(speeds.get(cp, 0.0), x.tokens_per_s_per_gpu)
     return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
 
 

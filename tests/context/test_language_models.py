@@ -121,21 +121,21 @@ def test_every_kind_of_call(method):
 
 
 @slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "tp"), [("heads", 1), ("gather", 1), ("heads", 2)])
 @on_ranks(4)
-def test_dropout_is_replayed_and_gives_a_group_one_loss(method):
+def test_dropout_is_replayed_and_gives_a_group_one_loss(method, tp):
     seen = []
     for recompute in ("none", "full"):
-        plan = parcomp.Plan(cp=2, recompute=recompute, cp_attention=method)
+        plan = parcomp.Plan(cp=2, tp=tp, recompute=recompute, cp_attention=method)
         model = parcomp.compile(tiny("gpt2", layers=1, **GPT2_DROPOUT), plan)
         seen.append(seeded_steps(model, dist.get_rank()))
         # On the embeddings, the heads and both residuals.
-        assert model.generated_code.count("= draw(share=True)") == 4
+        assert model.generated_code.count(f"= draw({'own=True, ' * (tp > 1)}share=True)") == 4
     compare("losses", *({"loss": losses} for losses, _ in seen))
     compare_gradients(*(grads for _, grads in seen))
     losses = from_every_rank(seen[0][0])
     assert torch.equal(losses[0], losses[1]) and torch.equal(losses[2], losses[3])
-    assert len(torch.cat(losses).unique()) == 4
+    assert len(torch.cat(losses).unique()) == 4 // tp
 
 
 @slow

@@ -47,6 +47,10 @@ class Allocations(TorchDispatchMode):
         (1, "llama", {"precision": "bf16", "recompute": "none", "offload": "activations"}),
         (2, "llama", {"shard": 2, "recompute": 2, "keep_gathered": 2}),
         (2, "llama", {"tp": 2}),
+        pytest.param(2, "llama", {"cp": 2, "cp_attention": "heads"}, marks=pytest.mark.slow),
+        pytest.param(
+            4, "llama", {"cp": 4, "cp_attention": "gather", "recompute": "full"}, marks=pytest.mark.slow
+        ),
         pytest.param(1, "gpt2", {"kernels": "torch"}, marks=pytest.mark.slow),
         pytest.param(1, "gpt2", {}, marks=pytest.mark.slow),
         pytest.param(1, "gemma2", {}, marks=pytest.mark.slow),

@@ -54,7 +54,7 @@ def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
         found = ways(node)
         following = (w for x, i in _split(node, held) for w in found if w.inputs[i] == held[x])
         seeding = (
-            w for w in found if w.seeds and all(x in given for x, dim in _pairs(node, w) if dim is not None)
+            w for w in found if w.seeds and all(x in given for x, dim in wishes(node, w) if dim is not None)
         )
         if way := next(following, None) or next(seeding, None):
             chosen[node] = way
@@ -67,12 +67,13 @@ def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
                 w for w in ways(node) if [{x} for x in w.outputs] == [wanted[x] for x in outputs(node)]
             )
             chosen.update((node, way) for way in list(fitting)[:1])
-        for x, dim in _pairs(node, chosen.get(node)) if packet(node) not in TYPE_ONLY else ():
+        for x, dim in wishes(node, chosen.get(node)) if packet(node) not in TYPE_ONLY else ():
             wanted[x].add(dim)
     return chosen
 
 
-def _pairs(node: Node, way: Way | None) -> list[tuple[Node, Dim]]:
+def wishes(node: Node, way: Way | None) -> list[tuple[Node, Dim]]:
+    """Each operand, and how the call reads it."""
     found = operands(node)
     return list(zip(found, way.inputs if way else [None] * len(found), strict=True))
 

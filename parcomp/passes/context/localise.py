@@ -13,11 +13,11 @@ from parcomp.ir.graph import added_since, arguments, aten, call, newest, packet,
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Trace
 from parcomp.ir.sizes import size
-from parcomp.passes.context.choose import Dim, Way
+from parcomp.passes.context.choose import Dim, Way, wishes
 from parcomp.passes.context.tokens import Tokens
 from parcomp.passes.loss import SUM
 from parcomp.passes.partition.rules import TYPE_ONLY
-from parcomp.passes.partition.strategy import is_foreign, operands, outputs
+from parcomp.passes.partition.strategy import is_foreign, outputs
 from parcomp.passes.rowwise import RESHAPES, dims
 
 
@@ -25,7 +25,7 @@ def localise(trace: Trace, chosen: Mapping[Node, Way], tokens: Tokens | None, ra
     """Without `tokens` nothing is chosen, and only the gradients that leave the call need an exchange."""
     rewriter = _Rewriter(trace, tokens, ranks)
     for node, way in chosen.items():
-        for x, dim in zip(operands(node), way.inputs, strict=True):
+        for x, dim in wishes(node, way):
             rewriter.wanted[x].add(dim)
     for node in trace.graph.find_nodes(op="placeholder"):
         rewriter.versions[node] = {None: rewriter.graph.node_copy(node)}
@@ -83,17 +83,14 @@ class _Rewriter:
         return versions[dim]
 
     def averaged(self, value: Node) -> Node:
-        needs_grad = value.meta["needs_grad"]
-        return call(self.graph, exchanges.enter_context, value, self._ranks) if needs_grad else value
+        if not value.meta["needs_grad"]:
+            return value
+        return call(self.graph, exchanges.enter_context, value, self._ranks)
 
     def _call(self, old: Node, way: Way | None) -> Node:
-        given = operands(old)
         if packet(old) in TYPE_ONLY:
             return self.graph.node_copy(old, lambda x: next(iter(self.versions[x].values())))
-        read = [
-            self.read(x, dim)
-            for x, dim in zip(given, way.inputs if way else [None] * len(given), strict=True)
-        ]
+        read = [self.read(x, dim) for x, dim in wishes(old, way)]
         if way and packet(old) is aten.cross_entropy_loss:
             return self._cross_entropy(read[0], read[1], arguments(old))
         if way and packet(old) is ops.linear_cross_entropy:
@@ -108,9 +105,8 @@ class _Rewriter:
     def _cross_entropy(self, logits: Node, labels: Node, given: dict[str, Any]) -> Node:
         graph, ignored = self.graph, given["ignore_index"]
         own = logits, self._own(labels, 0, val(logits).shape[0], ignored)
-        part = call(
-            graph, aten.cross_entropy_loss.default, *own, None, SUM, ignored, given["label_smoothing"]
-        )
+        options = None, SUM, ignored, given["label_smoothing"]
+        part = call(graph, aten.cross_entropy_loss.default, *own, *options)
         total = call(graph, ops.sum_shares.default, part)
         if given["reduction"] == SUM:
             return total
