@@ -148,6 +148,26 @@ def test_bf16(method):
 
 
 @slow
+@pytest.mark.parametrize("tp", [1, 2])
+@on_ranks(4)
+def test_experts_sort_a_share_and_the_routers_loss_sees_all_tokens(tp):
+    trial = Trial(tiny("mixtral"), example=EXAMPLE, cp=4 // tp, tp=tp)
+    trial.train(one_batch(ragged), one_batch(ragged, 1, length=5))
+    check_is_split(trial.model, "heads")
+    trial.check(one_batch(lambda seed: ragged(seed) | {"output_router_logits": True}))
+    assert "experts" not in account(trial.model)
+
+
+@slow
+@on_ranks(2)
+def test_experts_in_bf16():
+    trial = Trial(tiny("mixtral", num_local_experts=2), cp=2, precision="bf16")  # so that no choice can flip
+    trial.check_in_bf16(one_batch(ragged))
+    assert "_grouped_mm" in trial.model.generated_code
+    check_is_split(trial.model, "heads")
+
+
+@slow
 @on_ranks(2)
 def test_lora():
     trial = Trial(with_lora(tiny()), example=EXAMPLE, cp=2)

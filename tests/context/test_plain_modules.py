@@ -127,6 +127,51 @@ def test_a_call_of_one_token_and_ranks_that_hold_only_padding():
     trial.check(of_length(3), of_length(1))
 
 
+class Experts(nn.Module):
+    """Two of four experts for each token, with one flaw that makes a token depend on the others."""
+
+    def __init__(self, flaw):
+        super().__init__()
+        self.flaw, self.router, self.gains = flaw, nn.Linear(WIDTH, 4), nn.Parameter(torch.randn(4, WIDTH))
+
+    def forward(self, x):
+        flat = x.flatten(0, 1)
+        weights, choices = self.router(flat).softmax(-1).topk(2)
+        experts, order = choices.reshape(-1).sort()
+        rows = flat[order // (3 if self.flaw == "other tokens" else 2)] * self.gains[experts]
+        if self.flaw == "a running sum":
+            rows = rows.cumsum(0)
+        elif self.flaw == "a place in the order":
+            rows = rows * torch.arange(flat.shape[0] * 2)[:, None].cos()
+        elif self.flaw == "a load":
+            rows = rows * experts.float().histc(4, 0, 3)[experts, None]
+        elif self.flaw == "a slot's number":
+            rows = rows * order[:, None].cos()
+        if self.flaw != "left sorted":
+            rows = torch.empty_like(rows).index_copy(0, order, rows)
+        return (rows.view(-1, 2, WIDTH) * weights[..., None]).sum(1).view(x.shape)
+
+
+@slow
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        None,
+        "other tokens",
+        "a running sum",
+        "a place in the order",
+        "a load",
+        "a slot's number",
+        "left sorted",
+    ],
+)
+@on_ranks(2)
+def test_experts_run_on_a_share_only_where_each_token_is_by_itself(flaw):
+    trial = Trial(build(Experts, flaw=flaw), example=draw(Mixers, 0), cp=2)
+    trial.check(of_length(7), of_length(12))
+    assert ("all tokens" in account(trial.model)) == bool(flaw)
+
+
 class Classifier(Mixers):
     """Its losses cannot be fused with their head."""
 

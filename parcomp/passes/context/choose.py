@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -12,22 +11,13 @@ from parcomp.ir.graph import arguments, aten, is_item, packet, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import parameter_name
 from parcomp.ir.sizes import same
-from parcomp.passes.context.tokens import Tokens
+from parcomp.passes.context.experts import through_experts
+from parcomp.passes.context.tokens import Dim, Tokens, Way
 from parcomp.passes.loss import MEAN, SUM
 from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import TYPE_ONLY, rules_for
 from parcomp.passes.partition.strategy import operands, outputs
 from parcomp.passes.rowwise import RESHAPES, SCATTERS, dims, may_skip_rows, signature
-
-Dim = int | None  # the dimension of which a rank has its share; None for a value that is whole
-
-
-class Way(NamedTuple):
-    """Given these shares of its operands, a call gives those of its results."""
-
-    inputs: tuple[Dim, ...]
-    outputs: tuple[Dim, ...]
-    seeds: bool = False  # whether it is worth splitting though none of its operands is split yet
 
 
 def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
@@ -45,6 +35,8 @@ def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
 
     calls = [node for node in graph.nodes if node.op == "call_function" and not is_item(node)]
     chosen: dict[Node, Way] = {}
+    for sort in (node for node in calls if packet(node) is aten.sort):
+        chosen |= through_experts(sort, tokens, ways)
     held: dict[Node, Dim] = {}
     given: set[Node] = set()  # what depends on the call's tensors or its sizes, and not on weights alone
     for node in graph.nodes:
@@ -56,7 +48,7 @@ def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
         seeding = (
             w for w in found if w.seeds and all(x in given for x, dim in wishes(node, w) if dim is not None)
         )
-        if way := next(following, None) or next(seeding, None):
+        if way := chosen.get(node) or next(following, None) or next(seeding, None):
             chosen[node] = way
             held.update(zip(outputs(node), way.outputs, strict=True))
 

@@ -13,8 +13,8 @@ from parcomp.ir.graph import added_since, arguments, aten, call, newest, packet,
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Trace
 from parcomp.ir.sizes import size
-from parcomp.passes.context.choose import Dim, Way, wishes
-from parcomp.passes.context.tokens import Tokens
+from parcomp.passes.context.choose import wishes
+from parcomp.passes.context.tokens import Dim, Tokens, Way
 from parcomp.passes.loss import SUM
 from parcomp.passes.partition.rules import TYPE_ONLY
 from parcomp.passes.partition.strategy import is_foreign, outputs
@@ -67,7 +67,7 @@ class _Rewriter:
                 if way and packet(old) is ops.linear_cross_entropy:
                     made[x] = call(self.graph, ops.sum_shares.default, made[x])
                 # Another library's backward may not be linear, so it is given the true gradient.
-                self.versions[x] = {dim: self.averaged(made[x]) if is_foreign(old) else made[x]}
+                self.versions[x] = {dim: self.averaged(made[x]) if is_foreign(old) and not way else made[x]}
                 # Cut where it is made, so that no layer differs from the others by being its first reader.
                 for wanted in sorted(self.wanted[x] - {None}) if dim is None else ():  # type: ignore[type-var]
                     self.read(x, wanted)

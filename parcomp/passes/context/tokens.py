@@ -1,7 +1,7 @@
-"""Finds the sequence in a trace, and the dimensions that hold it."""
+"""Finds the sequence in a trace and the dimensions that hold it, and names the ways to share them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -11,6 +11,16 @@ from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same, size
 from parcomp.passes.rowwise import dims
 from parcomp.runtime.cuts import share_length
+
+Dim = int | None  # the dimension of which a rank has its share; None for a value that is whole
+
+
+class Way(NamedTuple):
+    """Given these shares of its operands, a call gives those of its results."""
+
+    inputs: tuple[Dim, ...]
+    outputs: tuple[Dim, ...]
+    seeds: bool = False  # whether it is worth splitting though none of its operands is split yet
 
 
 @dataclass(frozen=True, eq=False)
