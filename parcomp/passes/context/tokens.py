@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from parcomp.ir.graph import val
+from parcomp.ir.graph import aten, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same, size
@@ -36,12 +36,13 @@ class Tokens:
 
     @classmethod
     def of(cls, trace: Trace, ranks: int) -> "Tokens | None":
-        """By the first attention, or else by the main input. The trace then holds for no empty sequence."""
-        attentions = trace.graph.find_nodes(op="call_function", target=ops.attention.default)
-        lengths = [val(node.args[0]).shape[1] for node in attentions[:1]]
-        lengths += [
-            d.value for d in trace.symbols.dimensions if d.name == "seq" and d.value.node.expr.is_Symbol
-        ]
+        """By attention, or by the main input. The trace then holds for no empty sequence."""
+        fused, dense = (
+            [val(node.args[0]).shape[dim] for node in trace.graph.find_nodes(op="call_function", target=op)]
+            for op, dim in ((ops.attention.default, 1), (aten.scaled_dot_product_attention.default, -2))
+        )
+        main = [d.value for d in trace.symbols.dimensions if d.name == "seq" and d.value.node.expr.is_Symbol]
+        lengths = *fused, *main, *dense
         return cls(lengths[0], ranks) if lengths and size(lengths[0]) != 1 and lengths[0] >= 1 else None
 
     def sequences(self, value: Node, dim: int) -> Any:
