@@ -14,6 +14,7 @@ from torch import Tensor
 from parcomp.kernels.attention import PATHS, checked_options, general_path
 from parcomp.kernels.attention_aten import CPU_FLASH, CUDNN, FLASH, fits_32_bits, fused_path
 from parcomp.kernels.attention_options import Options, Path, Triple
+from parcomp.kernels.attention_twin import TWIN
 
 _FUSED = (CPU_FLASH, CUDNN, FLASH)
 _WORDS = 2  # of a chunk's dropout state
@@ -38,12 +39,16 @@ def share_attention(
         path, out = _choose_path(q, k, options), q.new_empty(q.shape)
         statistics, states = [], []
         for rows, padding, first in _chunks(q, k, chunks):
-            # Any value that a real token could have keeps what is computed from the padding finite.
-            out[:, padding].unflatten(2, (v.shape[2], -1)).copy_(v[:, -1:, :, None])
             if rows.start < rows.stop:
                 out[:, rows], lse, state = _forward(path, q[:, rows], k, v, replace(options, first=first))
                 statistics.append(lse)
                 states.append(state)
+                last = out[:, rows.stop - 1 : rows.stop]
+            else:
+                as_last = replace(options, first=k.shape[1] - 1, dropout=0.0)
+                last = TWIN.forward(q[:, padding][:, :1], k, v, as_last)[0]
+            # Padding repeats the last token in every value, so nothing computed from it is less finite.
+            out[:, padding] = last
         lse = torch.cat(statistics, 2) if statistics else q.new_empty(0, dtype=torch.float32)
     # The seed is on the host. It has each chunk's dropout state and its width in `lse`, and then the path.
     words = [

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from parcomp.kernels import share_attention, share_attention_backward
+from parcomp.kernels import attention, share_attention, share_attention_backward
 from parcomp.kernels.attention import PATHS
 from parcomp.runtime.cuts import chunks_of, share_length
 from tests.kernels.test_attention import Case, assert_near, assert_rate, reference
@@ -72,6 +72,16 @@ DROPPED = Case(length=30, dim=32, dropout=0.3, padding="right")
 @pytest.mark.parametrize("name", SHARED)
 def test_shares_add_up_to_the_whole(name, dtype):
     check_shares(SHARED[name], dtype, "cpu flash" if is_plain(SHARED[name]) else "twin")
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_padding_repeats_the_last_tokens_output(name):
+    case = replace(SHARED[name], length=7)  # The last of six chunks is all padding, and the fourth is half.
+    q, k, v, _ = case.tensors(torch.float32, "cpu")
+    whole = attention(q, k, v, *case.arguments("cpu"))[0]
+    for chunks, positions, _ in shares(case, 3, q):
+        out = share_attention(q[:, positions], k, v, *case.arguments("cpu"), chunks=chunks)[0]
+        torch.testing.assert_close(out, whole[:, positions])
 
 
 def test_backward_replays_each_chunks_dropout():
