@@ -57,12 +57,12 @@ def _build(model: nn.Module, call: Call, trace: Trace, returned: Returned, targe
         executables = Executables(trace, target, title(model, call, target.plan))
         sources = tuple(value.source for value in executables.program.inputs if value.source)
         constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
-    outputs = results(trace.graph)
+    outputs, domain = results(trace.graph), trace.symbols.domain(call.shapes)
     return Variant(
         executables=executables,
         sources=sources,
         constants=constants,
-        domain=trace.symbols.domain(call.shapes),
+        domain=domain if target.plan.cp == 1 else domain.with_tokens(),
         returned=returned,
         built=tuple(x is not None for x in outputs[: len(outputs) - len(trace.updated)]),
         count_labels=label_counter(trace),

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -131,6 +131,11 @@ class Domain:
 
     def sizes(self, shapes: Shapes) -> dict[sympy.Symbol, int]:
         return {symbol: shapes[d.input][d.dim] for symbol, d in self.free.items()}
+
+    def with_tokens(self) -> "Domain":
+        """Less the calls with an empty sequence, which no guard excludes: symbols are taken as positive."""
+        lengths = [index for index, d in enumerate(self.dimensions) if d.dim]
+        return replace(self, guard=lambda *sizes: all(sizes[i] for i in lengths) and self.guard(*sizes))
 
     def holds(self, shapes: Shapes) -> bool:
         varying = (shapes[d.input][d.dim] for d in self.dimensions)

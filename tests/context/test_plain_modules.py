@@ -273,3 +273,10 @@ def test_the_waits_for_exchanges_are_enough_and_needed(method):
     trial.check(lazily)
     with mock.patch.object(Context, "wait"), pytest.raises((Mismatch, Race)):
         trial.check(lazily)
+
+
+@on_ranks(2)
+def test_an_empty_sequence_runs_whole():
+    trial = Trial(build(Mixers, mix=MIXES["positions"][0]), example=draw(Mixers, 0), cp=2)
+    for length in (7, 0, 7):
+        trial.check(of_length(length))

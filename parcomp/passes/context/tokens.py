@@ -36,7 +36,7 @@ class Tokens:
 
     @classmethod
     def of(cls, trace: Trace, ranks: int) -> "Tokens | None":
-        """By attention, or by the main input. The trace then holds for no empty sequence."""
+        """By attention, or by the main input."""
         fused, dense = (
             [val(node.args[0]).shape[dim] for node in trace.graph.find_nodes(op="call_function", target=op)]
             for op, dim in ((ops.attention.default, 1), (aten.scaled_dot_product_attention.default, -2))
