@@ -66,6 +66,15 @@ PACKED = (
     eager("-liger-varlen", liger=True, attention="varlen", optional=True),
     eager(attention="masked", optional=True),
 )
+# The loop over experts reads the router on the host, so it cannot be one compiled graph. "batched_mm" copies
+# an expert's weights for each of a token's slots, which only the tiny case has the memory for.
+EXPERTS = (
+    parcomp(),
+    compiled("-grouped", experts="grouped_mm", reshard=False),
+    eager("-grouped", experts="grouped_mm", reshard=False),
+    eager("-loop", experts="eager", reshard=False),
+)
+BATCHED = (compiled("-batched", experts="batched_mm"), eager("-batched", experts="batched_mm"))
 NO_OFFLOAD = parcomp("-no-offload", offload="none")
 ALL_RECOMPUTED = (compiled(recompute="full", optional=True), eager(recompute="full", optional=True))
 BUDGET_7B = (parcomp(), NO_OFFLOAD, *by_operator(0.37, 0.3), *by_layer(21, 22, 24), *ALL_RECOMPUTED)
@@ -124,6 +133,7 @@ CASES = {
         variant(
             ONE_B, "gemma2", *one_rank(attention="flex"), config=models.GEMMA2_1B, batch=2, targets=LEVEL
         ),
+        variant(ONE_B, "qwen3-moe", *EXPERTS, config=models.QWEN3_MOE, targets=(Target(1.1),)),
         Case("gpt2-xl", models.GPT2_XL, 8, 1024, 1, 24, one_rank(liger=False), LEVEL, interleave=0),
         Case(
             "135m",
@@ -174,6 +184,7 @@ CASES = {
         variant(TINY, "tiny-padded", *PADDED, rows="padded"),
         variant(TINY, "tiny-packed", *PACKED, rows="packed"),
         variant(TINY, "tiny-qwen3", config=models.TINY_QWEN3),
+        variant(TINY, "tiny-qwen3-moe", *EXPERTS, *BATCHED, config=models.TINY_QWEN3_MOE),
         variant(TINY, "tiny-gemma2", *one_rank(attention="flex"), config=models.TINY_GEMMA2),
         variant(TINY, "tiny-gpt2", *one_rank(liger=False), config=models.TINY_GPT2),
         variant(

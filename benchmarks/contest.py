@@ -32,6 +32,8 @@ class Contender:
     #: How many layers ahead FSDP2 is told to gather. With 0 it goes by its own rule.
     prefetch: int = 0
     attention: Literal["causal", "masked", "flex", "varlen"] = "causal"
+    #: transformers' `experts_implementation`, for a mixture of experts.
+    experts: Literal["grouped_mm", "batched_mm", "eager"] | None = None
 
     @property
     def is_peer(self) -> bool:

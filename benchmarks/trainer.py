@@ -120,6 +120,8 @@ class Trainer:
         if seeds_wire:
             self.wire.seed(weights)
         self._attention.serve(install(model, weights))
+        if setting.experts:
+            model.set_experts_implementation(setting.experts)
         if setting.engine == "whole":
             return peers.whole_model_loss(model, self._inductor.compile)
         return peers.fsdp2(model, setting, self._inductor.compile if setting.compiled else None)

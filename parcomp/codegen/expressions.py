@@ -16,6 +16,7 @@ from parcomp.ir.operators_context import TAKE_CHUNKS
 from parcomp.ir.sizes import Size, Symbols, size
 from parcomp.runtime.context import Context
 from parcomp.runtime.exchange import Exchange
+from parcomp.runtime.experts import Experts
 
 _INFIX = {
     aten.add.Tensor: "+",
@@ -43,7 +44,7 @@ _METHODS = frozenset(
 )
 # Arguments that only say what is the default.
 _SILENT = {"pin_memory": (False, None), "layout": (torch.strided, None)}
-_EXCHANGES: dict[str | None, type] = {"tp": Exchange, "cp": Context}
+_EXCHANGES: dict[str | None, type] = {"tp": Exchange, "cp": Context, "ep": Experts}
 
 
 def _parameters(launch: Launch) -> Mapping[str, inspect.Parameter]:

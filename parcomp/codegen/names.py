@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from parcomp.codegen.names_fp8 import fp8_name
+from parcomp.ir.exchanges import ops
 from parcomp.ir.graph import aten, is_item, packet, val
-from parcomp.ir.operators_context import ops
 from parcomp.ir.program import Program, Segment, Span, Value, dying_values, span
 
 _RESERVED = frozenset(
@@ -29,7 +29,7 @@ _RESERVED = frozenset(
             "saved",
             "seeded",
         ),
-        *("cp", "torch", "tp", "weights", "_"),
+        *("cp", "ep", "torch", "tp", "weights", "_"),
     )
 )
 _RESULTS = {
@@ -45,6 +45,14 @@ _RESULTS = {
     ops.join_gradients: ("grad_joined", "grad_bias"),
     ops.linear_cross_entropy: ("loss_sum", "labelled", "loss_by_input", "loss_by_weight", "loss_by_bias"),
     ops.attention_mask: ("mask",),
+    ops.route: ("order", "places", "ends"),
+    ops.count_rows: ("traffic",),
+    ops.regroup: ("by_expert", "by_rank", "own_ends"),
+    ops.gated_rows: ("gated",),
+    ops.gated_rows_backward: ("grad_gate_up", "grad_scales"),
+    ops.permute: ("rows",),
+    ops.unpermute: ("summed",),
+    ops.reorder: ("reordered",),
     aten.native_dropout: ("dropped", "kept"),
     aten._to_copy: ("cast",),
 }
@@ -62,6 +70,8 @@ _EXCHANGED = {
     ops.to_heads: "by_heads",
     ops.to_tokens: "by_tokens",
     ops.sum_shares: "sum",
+    ops.dispatch: "received",
+    ops.combine: "returned",
 }
 _STATISTICS = {ops.rms_norm: ("rstd",), ops.layer_norm: ("mean", "rstd")}
 
@@ -167,6 +177,9 @@ def _wanted(node: Node, names: dict[Node, str]) -> str:
         return _STATISTICS[op][index - 1]
     if module and op in (ops.linear, aten.embedding, *_STATISTICS):
         return module
+    if op in (ops.grouped_linear, ops.grouped_input_grad) and "span" in call.all_input_nodes[1].meta:
+        stem = _weight_name(span(call.args[1]))[1]
+        return stem if op is ops.grouped_linear else f"grad_{stem}_input"
     if module and op is ops.linear_input_grad:
         return f"grad_{module}_input"
     if name.endswith("_backward") and index + 1 < len(call.all_input_nodes):

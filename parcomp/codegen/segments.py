@@ -52,7 +52,7 @@ class Functions:
         """The last parameters of a pass's function, which its caller has under the same names."""
         calls = launches(self.segment, nodes)
         sizes = symbols.names(size for launch in calls for size in self._printer.sizes(launch))
-        return sizes + [group for group in ("tp", "cp") if group in map(group_of, nodes)]
+        return sizes + [group for group in ("tp", "cp", "ep") if group in map(group_of, nodes)]
 
     def forward(self) -> Iterator[str]:
         segment, names = self.segment, self._names

@@ -28,13 +28,14 @@ _WORK: WeakKeyDictionary[Node, dict[Hashable, Work]] = WeakKeyDictionary()
 _PASSES: WeakKeyDictionary[Segment, dict[Hashable, "Pass"]] = WeakKeyDictionary()
 # For each key, since a training run may see new sizes without end.
 _MOST_REMEMBERED = 128
-# Context parallelism's exchanges: the collective in each, and the copies that put its chunks in order.
+# Context and expert parallelism's exchanges: the collective in each, and the copies that put its chunks in order.
 _ON_THE_WIRE = {
     "gather_tokens": "all_gather",
     "scatter_tokens": "reduce_scatter",
     "to_heads": "all_to_all",
     "to_tokens": "all_to_all",
     "sum_shares": "all_reduce",
+    **dict.fromkeys(("count_rows", "dispatch", "combine"), "all_to_all"),
 }
 _COPIES = {"gather_tokens": 1, "scatter_tokens": 1, "to_heads": 2, "to_tokens": 2}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from parcomp.cost.job import Job
 from parcomp.cost.work import Kernel, Work, attention, bytes_read, gemm, keys_seen, shape_of
 from parcomp.cost.work_chains import CHAINS
+from parcomp.cost.work_experts import EXPERTS
 from parcomp.ir.graph import val
 from parcomp.ir.launch import Launch
 from parcomp.kernels.cross_entropy import chunk_rows
@@ -133,4 +134,5 @@ _FUSED: dict[str, Callable[[Launch, Job], Work]] = {
     "share_attention": _share_attention,
     "share_attention_backward": _share_attention,
     **CHAINS,
+    **EXPERTS,
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from parcomp.ir.graph import arguments, packet
 from parcomp.ir.operators import define, ops
 from parcomp.ir.operators_context import CONTEXT_COLLECTIVES, CONTEXT_EXCHANGES, TAKE_CHUNKS
+from parcomp.ir.operators_experts import EXPERT_COLLECTIVES, EXPERT_EXCHANGES
 
 _PLACED = "(Tensor x, SymInt[] shape, int dim, int[][] parts) -> Tensor"  # `shape` is the result's
 
@@ -36,7 +37,7 @@ define("once(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape), lambda _, gra
 COLLECTIVES = (ops.all_gather, ops.reduce_scatter, ops.all_reduce)
 EXCHANGES = (*COLLECTIVES, ops.own_part, ops.pad_part, ops.once)
 GATHERS = (ops.all_gather, ops.gather_tokens)
-_OF_ANY_GROUP = frozenset((*COLLECTIVES, *CONTEXT_COLLECTIVES))
+_OF_ANY_GROUP = frozenset((*COLLECTIVES, *CONTEXT_COLLECTIVES, *EXPERT_COLLECTIVES))
 
 
 def is_collective(node: Any) -> bool:
@@ -44,12 +45,14 @@ def is_collective(node: Any) -> bool:
 
 
 def is_exchange(node: Any) -> bool:
-    """Whether it is a method of what generated code calls `tp` or `cp`."""
-    return packet(node) in EXCHANGES or packet(node) in CONTEXT_EXCHANGES
+    """Whether it is a method of what generated code calls `tp`, `cp` or `ep`."""
+    return any(packet(node) in kind for kind in (EXCHANGES, CONTEXT_EXCHANGES, EXPERT_EXCHANGES))
 
 
 def group_of(node: Any) -> str | None:
-    """The ranks, "tp" or "cp", on whose cooperation or order a call depends."""
+    """The ranks, "tp", "cp" or "ep", on whose cooperation or order a call depends."""
+    if packet(node) in EXPERT_EXCHANGES:
+        return "ep"
     if packet(node) in CONTEXT_EXCHANGES or packet(node) in TAKE_CHUNKS:
         return "cp"
     return "tp" if packet(node) in EXCHANGES or communicates(node) else None

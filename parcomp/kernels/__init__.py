@@ -30,12 +30,15 @@ from parcomp.kernels.gated import (
     gated_pair,
     gated_pair_backward,
 )
+from parcomp.kernels.gated_rows import gated_rows, gated_rows_backward, gated_rows_backward_and_output
+from parcomp.kernels.grouped import grouped_input_grad, grouped_linear, grouped_weight_grad
 from parcomp.kernels.layer_norm import layer_norm, layer_norm_backward, layer_norm_backward_and_output
 from parcomp.kernels.linear import linear, linear_bias_grad, linear_input_grad, linear_weight_grad
 from parcomp.kernels.linear_gated import linear_gated, linear_gated_backward_and_output
 from parcomp.kernels.norm_add import rms_norm_add
 from parcomp.kernels.norm_rotary import norm_rotary, norm_rotary_backward
 from parcomp.kernels.opaque import opaque_backward
+from parcomp.kernels.permute import permute, reorder, route, unpermute
 from parcomp.kernels.rms_norm import rms_norm, rms_norm_backward, rms_norm_backward_and_output
 from parcomp.kernels.rotary import rotary, rotary_backward, split_rotary, split_rotary_backward
 from parcomp.kernels.scale import scale_gradient
@@ -66,7 +69,13 @@ __all__ = [
     "gated_fp8_scale",
     "gated_pair",
     "gated_pair_backward",
+    "gated_rows",
+    "gated_rows_backward",
+    "gated_rows_backward_and_output",
     "gated_to_fp8",
+    "grouped_input_grad",
+    "grouped_linear",
+    "grouped_weight_grad",
     "join_gradients",
     "layer_norm",
     "layer_norm_backward",
@@ -81,6 +90,8 @@ __all__ = [
     "norm_rotary",
     "norm_rotary_backward",
     "opaque_backward",
+    "permute",
+    "reorder",
     "rms_norm",
     "rms_norm_add",
     "rms_norm_backward",
@@ -89,6 +100,7 @@ __all__ = [
     "rms_norm_to_fp8",
     "rotary",
     "rotary_backward",
+    "route",
     "scale_gradient",
     "share_attention",
     "share_attention_backward",
@@ -98,4 +110,5 @@ __all__ = [
     "split_rotary_backward_to_fp8",
     "te",
     "to_fp8",
+    "unpermute",
 ]

@@ -11,11 +11,12 @@ from torch.fx import Node
 from parcomp.ir.exchanges import communicates, is_collective
 from parcomp.ir.graph import ancestors, aten, is_item, packet
 from parcomp.ir.operators import ops
+from parcomp.ir.operators_experts import GROUPED_GEMMS
 from parcomp.ir.operators_fp8 import GEMMS as FP8_GEMMS
 from parcomp.ir.program import Program, Segment
 
 _GEMMS = (
-    *(ops.linear, ops.linear_input_grad, ops.linear_weight_grad, *FP8_GEMMS),
+    *(ops.linear, ops.linear_input_grad, ops.linear_weight_grad, *FP8_GEMMS, *GROUPED_GEMMS),
     *(aten.mm, aten.addmm, aten.bmm, aten._grouped_mm, aten.convolution_backward),
 )
 

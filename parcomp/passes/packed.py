@@ -13,7 +13,7 @@ from parcomp.ir.sizes import same
 from parcomp.passes.patterns import Either, Found, is_last, matches
 
 
-def _whole_of(parts: list[Any]) -> Node | None:
+def whole_of(parts: list[Any]) -> Node | None:
     """The tensor that these are, in order, all the pieces of along the last dimension."""
     if not all(is_item(part) for part in parts):
         return None
@@ -27,7 +27,7 @@ def _whole_of(parts: list[Any]) -> Node | None:
 
 def gated(graph: Graph, node: Node) -> Node | None:
     """A gate and its multiplicand that come from one GEMM are read, and differentiated, as one tensor."""
-    if packet(node) is not ops.gated_pair or (whole := _whole_of(list(node.args[:2]))) is None:
+    if packet(node) is not ops.gated_pair or (whole := whole_of(list(node.args[:2]))) is None:
         return None
     return call(graph, ops.gated.default, whole, node.args[2])
 
@@ -51,7 +51,7 @@ def _packed_inputs(node: Node, heads: Callable[[str], Any]) -> Found | None:
         return None
     rotated = [(ops.rotary, heads(name), "cos", "sin") for name in "qk"]
     for found in matches([*rotated, _heads("v")], attend.args[:3], {"": None}):
-        whole = _whole_of([found[name] for name in "qkv"])
+        whole = whole_of([found[name] for name in "qkv"])
         q, k, _ = (shape(x) for x in attend.args[:3])
         if whole is not None and val(whole).dtype == val(node).dtype and same(val(whole).shape[:-1], q[:2]):
             return found | {"whole": whole, "heads": (q[2], k[2])}

@@ -13,6 +13,7 @@ from torch.fx import Node
 from parcomp.ir.exchanges import GATHERS
 from parcomp.ir.graph import ancestors, arguments, aten, is_check, is_item, is_view, packet
 from parcomp.ir.operators import ATTENDING, GIVES_OUTPUT, is_random, ops
+from parcomp.ir.operators_experts import EXPERT_COLLECTIVES
 from parcomp.ir.operators_fp8 import SCALES
 from parcomp.ir.program import Placement, Program, Segment
 
@@ -24,7 +25,10 @@ class Policy(enum.Enum):
 
 
 # One pass over memory makes these again, from a value that their own backward needs in any case.
-_NEARLY_FREE = (ops.rms_norm, ops.layer_norm, ops.gated, ops.gated_pair, ops.activation, aten.gelu, aten.silu)
+_NEARLY_FREE = (
+    *(ops.rms_norm, ops.layer_norm, ops.gated, ops.gated_pair, ops.activation, aten.gelu, aten.silu),
+    *(ops.gated_rows, ops.permute),
+)
 _NEARLY_FREE_CASTS = (ops.rms_norm_to_fp8, ops.gated_to_fp8)
 
 
@@ -66,9 +70,14 @@ def place_segment(segment: Segment, policy: Policy, changes: Changes) -> Segment
     for node, key in keys(segment).items():
         if placements.get(node) is not Placement.RECOMPUTE and key in changes.offloaded:
             placements[node] = Placement.OFFLOAD
-        elif node in placements and key in changes.recomputed:
+        elif node in placements and key in changes.recomputed and is_repeatable(node):
             placements[node] = Placement.RECOMPUTE
     return replace(apply_placements(segment, placements), chunk_bytes=changes.chunk_bytes)
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether backward may run a call again. Other data ranks would not join an exchange with experts."""
+    return packet(node) not in EXPERT_COLLECTIVES
 
 
 def keys(segment: Segment) -> dict[Node, Key]:
@@ -108,7 +117,7 @@ def by_policy(segment: Segment, policy: Policy) -> dict[Node, Placement]:
             or (policy is Policy.CHEAP and op in _NEARLY_FREE_CASTS)
             or (op is ops.to_fp8 and is_item(node) and _is_cast_again(node, policy, placements))
         )
-        placements[node] = Placement.RECOMPUTE if again else Placement.KEEP
+        placements[node] = Placement.RECOMPUTE if again and is_repeatable(node) else Placement.KEEP
     # Several results are kept one by one. Their operator runs again only for one that is not.
     for node in placements:
         if any(is_item(user) for user in node.users):

@@ -45,6 +45,21 @@ def call_every_operator(batch, length):
         kernels.linear_cross_entropy(x, new(16753, 8), None, labels, -100, True, True, 0.125, 30.0, *part)
     kernels.scale_gradient(dw, torch.tensor(0.5), torch.bfloat16)
     call_every_chain(batch, length)
+    call_every_expert(batch * length)
+
+
+def call_every_expert(tokens):
+    dtype = torch.bfloat16
+    x, weight = torch.zeros(tokens, 2048, dtype=dtype), torch.zeros(6, 1536, 2048, dtype=dtype)
+    order, places, ends = kernels.route(torch.zeros(tokens, 4, dtype=torch.int64), 6)
+    rows, scales = kernels.permute(x, order, places), torch.zeros(4 * tokens)
+    kernels.unpermute(kernels.reorder(rows, order, places), order, places)
+    gate_up = kernels.grouped_linear(rows, weight, ends)
+    kernels.gated_rows_backward_and_output(
+        kernels.gated_rows(gate_up, scales, "silu"), gate_up, scales, "silu"
+    )
+    kernels.grouped_input_grad(gate_up, weight, ends)
+    kernels.grouped_weight_grad(gate_up, rows, ends, out=torch.empty(weight.shape))
 
 
 def call_every_chain(batch, length):
@@ -104,7 +119,7 @@ def main():
             "cubin_bytes": len(kernel.asm["cubin"]),
             "shared_bytes": kernel.metadata.shared,
             "bulk_loads": kernel.asm["ptx"].count("cp.async.bulk"),
-            "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])),
+            "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", kernel.asm["ptx"])),
             "scalar_loads": len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])),
             "recompiled": kernel not in first,
         }

@@ -19,6 +19,8 @@ def kernel_module(name):
 def force_triton(assign):
     for name in ("activation", "dropout", "strips", "norm_add", "norm_rotary", "embedding"):
         assign(kernel_module(name), "runs_triton", lambda tensor: True)
+    for name in ("permute", "gated_rows", "grouped"):
+        assign(kernel_module(name), "runs_triton", lambda tensor: True)
     for name in ("rms_norm", "layer_norm", "rotary", "gated", "cross_entropy_rows", "scale"):
         assign(kernel_module(name), "runs_triton", lambda tensor: True)
 

@@ -30,7 +30,7 @@ def built():
 
 def test_kernels_pass_their_twins_tests_in_the_interpreter():
     names = "norms", "rotary", "gated", "linear_gated", "cross_entropy", "cross_entropy_parts"
-    names += "chains", "norm_rotary", "embedding"
+    names += "chains", "norm_rotary", "embedding", "experts"
     files = [HERE / f"test_{name}.py" for name in names]
     run_python("-m", "pytest", "-q", "-m", "not gpu", "-p", "no:cacheprovider", *files, TRITON_INTERPRET="1")
 
@@ -39,6 +39,7 @@ def test_kernels_pass_their_twins_tests_in_the_interpreter():
 def test_every_kernel_compiles(built, arch):
     names = "norm_forward", "norm_backward", "rotary", "gated", "cross_entropy_rows", "scale"
     names += "activation", "dropout", "strips", "norm_rotary_triton", "embedding"
+    names += "permute", "gated_rows", "grouped"
     modules = map(kernel_module, names)
     defined = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     defined |= {"linear_gated_kernel"} if arch == 90 else set()
@@ -66,3 +67,8 @@ def test_twins_run_without_triton():
 def test_the_gated_gemm_fits_hoppers_shared_memory(built):
     sizes = [kernel["shared_bytes"] for kernel in built if kernel["name"] == "linear_gated_kernel"]
     assert sizes and max(sizes) <= 227 * 1024
+
+
+def test_the_grouped_gemms_fit_any_gpus_shared_memory(built):
+    sizes = [kernel["shared_bytes"] for kernel in built if kernel["name"].startswith("grouped")]
+    assert sizes and max(sizes) <= 99 * 1024
