@@ -28,7 +28,7 @@ _WORK: WeakKeyDictionary[Node, dict[Hashable, Work]] = WeakKeyDictionary()
 _PASSES: WeakKeyDictionary[Segment, dict[Hashable, "Pass"]] = WeakKeyDictionary()
 # For each key, since a training run may see new sizes without end.
 _MOST_REMEMBERED = 128
-# Context and expert parallelism's exchanges: the collective in each, and the copies that put its chunks in order.
+# The exchanges of cp and ep: the collective in each, and the copies that put its chunks in order.
 _ON_THE_WIRE = {
     "gather_tokens": "all_gather",
     "scatter_tokens": "reduce_scatter",

@@ -1,4 +1,4 @@
-"""The work of those of `ir/operators_experts.py` that is other than one pass. The load is taken to be even."""
+"""The work of those of `ir/operators_experts.py` that is other than one pass, under an even load."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,5 +1,6 @@
-"""Numbers that are equal on tensor- or context-parallel ranks exactly when they can share a call."""
+"""Numbers that are equal on ranks exactly when they can share a call, or exchange tokens between their calls."""
 
+import functools
 import zlib
 
 import torch
@@ -7,9 +8,12 @@ from torch.fx import Node
 
 from parcomp.ir.exchanges import communicates, group_of, is_collective
 from parcomp.ir.graph import leaves, packet, shape, val
+from parcomp.ir.launch import launches
 from parcomp.ir.operators import is_random, ops
-from parcomp.ir.program import Program, Segment, Source, Trace, parameter_name
+from parcomp.ir.program import Program, Segment, Source, Step, Trace, parameter_name, span
+from parcomp.ir.schedule import Action, Schedule
 from parcomp.ir.sizes import Size, Symbols
+from parcomp.ir.statements import calls_in
 from parcomp.runtime.draws import mix
 
 
@@ -53,6 +57,30 @@ def of_exchanges(program: Program, group: str) -> int:
         for segment in program.segments
     }
     return mix(*(line for step in program.steps for line in lines[step.segment]))
+
+
+def of_experts(schedule: Schedule) -> int:
+    """The "ep" collectives in order, between those of the weights. Nothing in it follows from a call's size."""
+    calls_of = functools.cache(lambda segment, phase: launches(segment, calls_in(segment, phase)))
+    lines = []
+    for task in schedule.tasks:
+        if task.action in (Action.GATHER, Action.REDUCE):
+            lines.append(str(task))
+        elif task.action is Action.EXCHANGE:
+            step = schedule.program.steps[task.subject]
+            node = calls_of(step.segment, task.phase)[task.calls.start].node
+            lines += [with_experts(node, step)] if group_of(node) == "ep" else []
+    return mix(*lines)
+
+
+def with_experts(collective: Node, step: Step) -> str:
+    """Text that is equal on the ranks which must meet in an "ep" collective: what it carries, and for whom."""
+    nodes = step.segment.graph.nodes
+    number = [node for node in nodes if group_of(node) == "ep"].index(collective)
+    weights = (node.all_input_nodes[1] for node in nodes if packet(node) is ops.grouped_linear)
+    experts = [(step.units[span(x).unit], *span(x).names) for x in weights if "span" in x.meta]
+    gates = [node.args[2] for node in nodes if packet(node) is ops.gated_rows]
+    return f"{number} {packet(collective)} {val(collective).dtype} {val(collective).ndim} {experts} {gates}"
 
 
 def described(collective: Node, segment: Segment, symbols: Symbols) -> str:

@@ -1,7 +1,7 @@
 """Lays a model's parameters out in units and flat buffers. This is done once, for all call signatures."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -9,9 +9,10 @@ from torch import nn
 from parcomp.ir.graph import packet
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace, parameter_name
+from parcomp.passes.experts import dealt_experts
 from parcomp.passes.fp8_choice import Verdict, verdicts
 from parcomp.runtime.cuts import Split
-from parcomp.runtime.storage import ALIGNMENT, Flat, Fp8, Slot, Storage, Unit, padded_size
+from parcomp.runtime.storage import ALIGNMENT, Flat, Fp8, Slot, Storage, Unit, expert_shard, padded_size
 
 # A member of a container that is this many times its median size (an embedding, a head) is no layer.
 _OUTSIZED = 4
@@ -25,10 +26,11 @@ def arrange(
     tp_rank: int = 0,
     splits: Mapping[str, Split] | None = None,
     fp8: bool = False,
+    ep: int = 1,
 ) -> Storage:
     """Layers come from the module tree. The trace, if there is one, puts units in the order of their use,
     separates what comes before the layers from what comes after, and makes sibling projections adjacent.
-    Of a parameter in `splits`, the storage holds the part of `tp_rank`.
+    Of a parameter in `splits`, the storage holds the part of `tp_rank`, and of experts one in `ep`.
     """
     parameters = dict(model.named_parameters())
     layers = set(_layers(model, ""))
@@ -46,14 +48,17 @@ def arrange(
     siblings = _siblings(trace) if trace else []
     in_layers = {name for name in parameters if enclosing(name, layers)}
     chosen = verdicts(parameters, in_layers, trace, splits or {}, tp) if fp8 else {}
+    experts = dealt_experts(trace, ep, splits or {})
     units = []
     for (name, is_layer), names in members.items():
         kinds = ({n: parameters[n] for n in names if parameters[n].requires_grad == k} for k in (True, False))
-        trained, frozen = (_flats(kind, siblings, shard, tp, splits or {})[tp_rank] for kind in kinds)
+        trained, frozen = (
+            _with_experts(kind, experts, ep, siblings, shard, tp, splits or {}, tp_rank) for kind in kinds
+        )
         if fp8:
             trained, frozen = (_with_scales(flat, siblings, chosen) for flat in (trained, frozen))
         units.append(Unit(name, trained, frozen, is_layer))
-    return Storage(tuple(units), tp, tp_rank, fp8)
+    return Storage(tuple(units), tp, tp_rank, fp8, ep=ep)
 
 
 def enclosing(path: str, layers: set[str] | dict[str, int]) -> str | None:
@@ -99,8 +104,30 @@ def _siblings(trace: Trace) -> list[list[str]]:
     return groups
 
 
-def _flats(
+def _with_experts(
     parameters: dict[str, nn.Parameter],
+    experts: Collection[str],
+    ep: int,
+    siblings: Sequence[list[str]],
+    shard: int,
+    tp: int,
+    splits: Mapping[str, Split],
+    tp_rank: int,
+) -> Flat:
+    """This rank's experts, and then the rest. Each of the two is padded for the ranks that it is split over."""
+    shapes = {name: tuple(p.shape) for name, p in parameters.items()}
+    own = {name: (shape[0] // ep, *shape[1:]) for name, shape in shapes.items() if name in experts}
+    rest = _flats({n: x for n, x in shapes.items() if n not in own}, siblings, shard, tp, splits)[tp_rank]
+    if not own:
+        return rest
+    first = _flats(own, (), ranks := expert_shard(shard, ep), tp, splits)[tp_rank]
+    slots = [replace(slot, ep=ep) for slot in first.slots]
+    slots += [replace(slot, offset=first.size + slot.offset) for slot in rest.slots]
+    return Flat(tuple(slots), first.size + rest.size, first.size, ranks)
+
+
+def _flats(
+    parameters: dict[str, tuple[int, ...]],
     siblings: Sequence[list[str]],
     shard: int,
     tp: int,
@@ -111,12 +138,12 @@ def _flats(
     """
     group_of = {name: group for group in reversed(siblings) for name in group}
     # Matrices first: siblings that were declared together are then adjacent even without a trace.
-    firsts = sorted(parameters, key=lambda name: parameters[name].ndim < 2)
+    firsts = sorted(parameters, key=lambda name: len(parameters[name]) < 2)
     ordered = dict.fromkeys(name for first in firsts for name in group_of.get(first, [first]))
     rows: list[list[Slot]] = []
     stops = [0] * tp
     for name in (name for name in ordered if name in parameters):
-        whole, split = tuple(parameters[name].shape), splits.get(name)
+        whole, split = parameters[name], splits.get(name)
         starts = stops if split and not split.cut.overlaps else [max(stops)] * tp
         shapes = (split.local_shape(whole, rank) if split else whole for rank in range(tp))
         offsets = [_round_up(n, ALIGNMENT) for n in starts]

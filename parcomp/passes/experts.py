@@ -4,7 +4,9 @@ A mixture sorts its tokens' slots by expert, applies a grouped GEMM, a gate and 
 the sort, and sums each token's slots by the router's weights.
 """
 
+import math
 import operator
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,6 +34,8 @@ from parcomp.ir.sizes import same
 from parcomp.passes.chains import ACTIVATION_NAMES
 from parcomp.passes.packed import whole_of
 from parcomp.passes.patterns import Either, Found, matches, rewrite, suits_kernel, uncast
+from parcomp.plan.resolution import divisors
+from parcomp.runtime.cuts import Split
 from parcomp.torch_private import enable_python_dispatcher
 
 _GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
@@ -84,6 +88,30 @@ def expert_parameters(trace: Trace) -> dict[str, int]:
         uses = ((len(x.users), sum(p.weight is x for p in products)) for x in mixture.matrices)
         if len(names) == 2 and all(readers <= known for readers, known in uses):
             found |= dict.fromkeys(names, shape(mixture.down.weight)[0])
+    return found
+
+
+def ep_degrees(trace: Trace) -> tuple[int, ...]:
+    """Those that give every rank as many experts of each mixture."""
+    return divisors(math.gcd(*expert_parameters(trace).values()) or 1)
+
+
+def dealt_experts(trace: Trace | None, ep: int, splits: Mapping[str, Split]) -> Collection[str]:
+    """The parameters that `ep` deals out, or else the reason why it cannot."""
+    if ep == 1:
+        return ()
+    if trace is None or not (found := expert_parameters(trace)):
+        raise PlanError(
+            f"ep={ep} finds no experts in this model. It needs tokens that are sorted by expert for two "
+            "grouped GEMMs around a SiLU or GELU gate, with no bias and no adapter on their weights. In "
+            "transformers that is experts_implementation='grouped_mm'. Otherwise use ep=1."
+        )
+    for name, count in found.items():
+        if count % ep:
+            works = ", ".join(map(str, ep_degrees(trace)))
+            raise PlanError(f"ep={ep} does not divide the {count} experts in {name}. Use one of {works}.")
+        if name in splits and splits[name].dim == 0:
+            raise PlanError(f"tp and ep would both deal out the experts in {name}. Use tp=1 or ep=1.")
     return found
 
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from parcomp.ir.graph import is_item
+from parcomp.ir.graph import is_item, packet
+from parcomp.ir.operators_experts import ops
 from parcomp.ir.program import Program, Segment
 
 
@@ -36,6 +37,8 @@ def _silenced(segment: Segment, fed: tuple[bool, ...]) -> tuple[Segment, set[Nod
         for found in (from_any, reached):
             if not found.isdisjoint(node.all_input_nodes):
                 found.add(node)
+        if packet(node) is ops.dispatch:  # It brings other ranks' gradients, whatever this one sends.
+            reached.add(node)
     zeroed = frozenset(
         node
         for node in segment.backward

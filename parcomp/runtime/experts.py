@@ -7,9 +7,12 @@ by the rank that they go to. Every row is sent, however many an expert gets.
 import torch
 from torch import Tensor
 
+from parcomp.errors import ParcompError
 from parcomp.kernels.permute import inverse
 from parcomp.runtime import collectives, waits
+from parcomp.runtime.draws import mix
 from parcomp.runtime.exchange import Channel
+from parcomp.runtime.mesh import Mesh
 from parcomp.runtime.shards import Shards
 
 
@@ -62,3 +65,29 @@ class Experts(Channel):
         with self._task(result, x):
             collectives.all_to_all_uneven(result, x, received, sent, self._group)
         return result
+
+
+def check_in_step(mesh: Mesh, exchanges: int, backward_of: int | None = None) -> None:
+    """Comes first in each pass, and raises on every rank unless all would make the same exchanges in it.
+
+    `exchanges` is their digest, and `backward_of` the number of the call whose backward this is.
+    """
+    numbers = -1 if backward_of is None else backward_of, mix(exchanges) % 2**62
+    found = torch.empty(4, dtype=torch.int64, device=mesh.world.device)
+    for place, number in zip(found, (*numbers, *(-n for n in numbers)), strict=True):
+        place.fill_(number)  # A copy from the host would wait for the device.
+    collectives.all_reduce_max(found, mesh.world.group)
+    with waits.waiting():
+        last, highest, first, lowest = found.tolist()
+    if last != -first:
+        doing = "calling the model" if backward_of is None else f"in the backward of call {backward_of}"
+        raise ParcompError(
+            f"under ep={mesh.ep} all ranks run each pass together, and they are in different ones: rank "
+            f"{mesh.world.rank} is {doing}. Make calls and their backward passes in one order on all ranks."
+        )
+    if highest != -lowest:
+        raise ParcompError(
+            f"under ep={mesh.ep} all ranks must send tokens to the same layers of experts, and take gradients "
+            "back from the same ones, and their calls differ in that. Batches may differ. Give all ranks the "
+            "same mode, the same no_grad, and the same inputs that require a gradient."
+        )

@@ -5,6 +5,8 @@ hierarchical route is that of MiCS (Zhang et al., 2022), without its reordering 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from parcomp.runtime import collectives
 from parcomp.runtime.cuts import Range
 from parcomp.runtime.mesh import Mesh
-from parcomp.runtime.storage import pipeline_stages
+from parcomp.runtime.storage import Flat, expert_shard, pipeline_stages
 from parcomp.runtime.streams import SideStream
 
 
@@ -25,6 +27,7 @@ class Route:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._position = mesh, mesh.shard_rank
+        self.replicas = mesh.replica_group  # the ranks that own the same ranges
         self.streams: list[SideStream] = []
 
     def stages(self, size: int) -> int:
@@ -100,6 +103,51 @@ class HierarchicalRoute(Route):
         """Each chunk, and this rank's row of it."""
         chunks = torch.chunk(whole, self.stages(len(whole)))
         return [(chunk, chunk.view(self._inside.size(), -1)[self._place]) for chunk in chunks]
+
+
+class ExpertRoute(Route):
+    """Among the ranks of one model that hold the same experts. There may be no other, though `shard` is not 1.
+
+    Each rank's gradient is already the sum over its `ep` group's tokens.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        shard = expert_shard(mesh.shard, mesh.ep)
+        groups = {"shard_group": mesh.expert_shard_group, "replica_group": mesh.expert_replica_group}
+        super().__init__(replace(mesh, shard=shard, **groups))  # type: ignore[arg-type]
+        self._position = mesh.world.rank // (mesh.tp * mesh.ep) % shard
+
+    def gather(self, whole: Tensor, pieces: Sequence[Tensor]) -> None:
+        if self._mesh.shard_group is None and pieces[0].data_ptr() != whole.data_ptr():
+            whole.copy_(pieces[0])
+        super().gather(whole, pieces)
+
+    def reduce(self, mean: Tensor, whole: Tensor) -> None:
+        super().reduce(mean, whole)
+        torch.div(whole if self._mesh.shard_group is None else mean, self._mesh.ep, out=mean)
+
+
+class Section(NamedTuple):
+    """A part of a flat buffer that has one route."""
+
+    route: Route
+    whole: slice
+    own: slice  # of this rank's slice
+
+    @property
+    def ranges(self) -> list[Range]:
+        start, stop = self.whole.start, self.whole.stop
+        return [(start + low, start + high) for low, high in self.route.ranges(stop - start)]
+
+
+def sections(flat: Flat, route: Route, expert_route: Route) -> list[Section]:
+    """Those that are not empty."""
+    edge = flat.experts // flat.expert_shard
+    both = (
+        Section(expert_route, slice(0, flat.experts), slice(0, edge)),
+        Section(route, slice(flat.experts, flat.size), slice(edge, None)),
+    )
+    return [section for section in both if section.whole.start < section.whole.stop]
 
 
 def route_of(mesh: Mesh) -> Route:
