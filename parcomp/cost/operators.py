@@ -38,6 +38,8 @@ _ON_THE_WIRE = {
     **dict.fromkeys(("count_rows", "dispatch", "combine"), "all_to_all"),
 }
 _COPIES = {"gather_tokens": 1, "scatter_tokens": 1, "to_heads": 2, "to_tokens": 2}
+# The host waits for the experts' counts, and the GPU then waits for it: this many launches, until rows leave.
+_CATCHING_UP = 3
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def work_of(launch: Launch, job: Job) -> Work:
 
 def price_pass(segment: Segment, phase: Phase, job: Job) -> Pass:
     known, plan = _PASSES.setdefault(segment, {}), job.plan
-    groups = network.group("tp", job), network.group("cp", job)
+    groups = [network.group(name, job) for name in ("tp", "cp", "ep")]
     key = phase, job.cluster, plan.reduce, plan.kernels, *groups, *job.sizes.items()
     if key not in known:
         _make_room(known)
@@ -155,6 +157,8 @@ def _exchange(node: Node, job: Job) -> Stage:
     whole = max(job.bytes(val(node)), job.bytes(val(node.args[0])))
     name = packet(node).__name__
     stage = network.collective(_ON_THE_WIRE.get(name, name), group_of(node) or "", whole, job)
+    if name == "count_rows":
+        return replace(stage, seconds=stage.seconds + _CATCHING_UP * job.cluster.constants.launch_us * 1e-6)
     if name not in _COPIES:
         return stage
     return replace(stage, seconds=stage.seconds + _COPIES[name] * kernel_seconds(Kernel(2 * whole), job))

@@ -6,6 +6,7 @@ the sort, and sums each token's slots by the router's weights.
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,9 +34,11 @@ from parcomp.ir.program import Program, Segment, Trace, parameter_name, span
 from parcomp.ir.sizes import same
 from parcomp.passes.chains import ACTIVATION_NAMES
 from parcomp.passes.packed import whole_of
+from parcomp.passes.partition.report import listed
 from parcomp.passes.patterns import Either, Found, matches, rewrite, suits_kernel, uncast
 from parcomp.plan.resolution import divisors
 from parcomp.runtime.cuts import Split
+from parcomp.runtime.storage import Storage
 from parcomp.torch_private import enable_python_dispatcher
 
 _GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
@@ -115,6 +118,11 @@ def dealt_experts(trace: Trace | None, ep: int, splits: Mapping[str, Split]) -> 
     return found
 
 
+def has_experts(program: Program) -> bool:
+    """Whether it has a grouped GEMM, or might read experts that are dealt out."""
+    return program.storage.ep > 1 or any(_product(x) for s in program.segments for x in s.graph.nodes)
+
+
 def fuse_experts(program: Program) -> Program:
     """Mixtures whose weights are dealt out get their exchanges. The others only get the faster kernels."""
 
@@ -133,7 +141,17 @@ def fuse_experts(program: Program) -> Program:
                 )
         return replace(segment, outputs=tuple(results(segment.graph)))
 
-    return program.map_segments(fuse)
+    return replace(program.map_segments(fuse), experts=_account(program.storage))
+
+
+def _account(storage: Storage) -> tuple[str, ...]:
+    slots = [slot for _, _, slot in storage.slots()]
+    counts: dict[str, list[str]] = defaultdict(list)
+    for slot in (slot for slot in slots if slot.ep > 1):
+        counts[f"{slot.shape[0]} of {slot.whole_shape[0]}"].append(slot.name)
+    whole = [slot.name for slot in slots if slot.ep == 1 and len(slot.shape) == 3]
+    lines = [f"Each of {storage.ep} ranks has {count} experts: {listed(x)}" for count, x in counts.items()]
+    return *lines, *[f"Not dealt out: {listed(whole)}"] * bool(counts and whole)
 
 
 def _first(pattern: Any, value: Any, found: Found | None = None) -> Found | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from parcomp.runtime import collectives
 from parcomp.runtime.cuts import Range
 from parcomp.runtime.mesh import Mesh
-from parcomp.runtime.storage import Flat, expert_shard, pipeline_stages
+from parcomp.runtime.storage import Flat, Slot, expert_shard, pipeline_stages
 from parcomp.runtime.streams import SideStream
 
 
@@ -134,6 +134,9 @@ class Section(NamedTuple):
     whole: slice
     own: slice  # of this rank's slice
 
+    def holds(self, slot: Slot) -> bool:
+        return (slot.ep > 1) == isinstance(self.route, ExpertRoute)
+
     @property
     def ranges(self) -> list[Range]:
         start, stop = self.whole.start, self.whole.stop
@@ -141,13 +144,13 @@ class Section(NamedTuple):
 
 
 def sections(flat: Flat, route: Route, expert_route: Route) -> list[Section]:
-    """Those that are not empty."""
+    """Those that have a parameter."""
     edge = flat.experts // flat.expert_shard
     both = (
         Section(expert_route, slice(0, flat.experts), slice(0, edge)),
         Section(route, slice(flat.experts, flat.size), slice(edge, None)),
     )
-    return [section for section in both if section.whole.start < section.whole.stop]
+    return [section for section in both if any(map(section.holds, flat.slots))]
 
 
 def route_of(mesh: Mesh) -> Route:
