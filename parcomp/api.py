@@ -44,8 +44,8 @@ def compile(
     """Shards and compiles a model in place, and returns it. Every rank calls this.
 
     `example` is one call's arguments, as a tuple or as a dict of keywords. A transformers model needs none.
-    Without one, another model is traced at its first call, and cannot have `tp` or `cp`. `weights` is a
-    Hugging Face id or a folder of safetensors, of which each rank reads its own part. `seed` decides the
+    Without one, another model is traced at its first call, and cannot have `tp`, `cp` or `pp`. `weights`
+    is a Hugging Face id or a folder of safetensors, of which each rank reads its own part. `seed` decides the
     other initial weights of a model built on `meta`; a model that holds weights starts from rank 0's. If this
     raises, the model is as it was.
     """
@@ -90,11 +90,13 @@ def _compile(
             + f", fp8 scale={s.fp8.scale}, gathered in fp8={s.fp8.is_gathered}" * storage.fp8
             for unit, trained, s in storage.slots()
         )
+        facts["stages"] = "\n".join(map(str, storage.stages))
         facts["buffers"] = "\n".join(f"{name}: {b.dtype}{list(b.shape)}" for name, b in model.named_buffers())
         facts["order of collectives"] = "\n".join(map(str, itinerary(storage, plan)))
 
     with torch.inference_mode(False), torch.no_grad():
-        mesh = build_mesh(world, plan)
+        holders = map(storage.holders, range(len(storage.units)))
+        mesh = build_mesh(world, plan, ties={places for places in holders if len(places) > 1})
         with together(world):  # One rank alone may run out of memory.
             shards = Shards(storage, mesh, plan, seed)
         buffers = fill(model, shards, seed, stored.tensors)

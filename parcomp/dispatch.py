@@ -19,6 +19,7 @@ from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.replays import Replays
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.staged_call import StagedExecutable, run_staged
 from parcomp.target import Target
 from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
@@ -118,7 +119,10 @@ class Dispatcher(Installed):
         playback = self._replays.begin(
             (executable.forward, numbers), lambda: variant.executables.replayable(executable, sizes)
         )
-        results = run(executable, shards, inputs, numbers, playback)
+        if isinstance(executable, StagedExecutable):
+            results = run_staged(executable, shards, inputs, numbers)
+        else:
+            results = run(executable, shards, inputs, numbers, playback)
         for watcher in self._watchers:
             watcher.watch(call, variant.executables.run_of(executable, sizes, playback is not None), results)
         outputs = iter(results)

@@ -20,6 +20,15 @@ from parcomp.trace.signature import Call, Returned
 from parcomp.tracing import trace_call
 
 Arguments = tuple[Any, ...] | Mapping[str, Any]
+# A trace does not depend on these.
+_UNSPLIT: dict[str, Any] = {
+    "cp": 1,
+    "pp": 1,
+    "microbatches": "auto",
+    "interleave": 1,
+    "shard": "auto",
+    "global_tokens": None,
+}
 
 
 class Example(NamedTuple):
@@ -36,7 +45,7 @@ def trace_example(
     """Plain sharding can do without one, so only a plan that splits calls, or has sizes, tries a guess."""
     # A degree that the machine rules out is refused after the trace, so that those named instead work.
     tp = asked.tp if asked.tp in machine.tp_degrees else 1
-    plan = machine.resolve(replace(asked, tp=tp, cp=1, shard="auto", global_tokens=None))
+    plan = machine.resolve(replace(asked, tp=tp, **_UNSPLIT))
     widest = max(machine.tp_degrees) if asked.tp == "auto" else settled(tp)
     longest = machine.world if asked.cp == "auto" else min(asked.cp, machine.world)
 
@@ -52,7 +61,7 @@ def trace_example(
     length = max(8, 2 * widest * (longest if widest > 1 else 1))
     sizes = min(plan.batch or 2, 2), min(plan.seq_len or length, length)
     known, cause = huggingface.example(model, *sizes), "parcomp knows no call of this model"
-    is_needed = widest > 1 or longest > 1
+    is_needed = widest > 1 or longest > 1 or asked.pp != 1
     if (is_needed or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
         try:
             return _stretched(model, trace(guess), asked, plan, device)
@@ -67,6 +76,10 @@ def trace_example(
         raise PlanError(
             f"cp={asked.cp!r} splits the sequence of a call, and {cause}. "
             "Pass compile an example=, or use cp=1."
+        )
+    if known is None and asked.pp != 1:
+        raise PlanError(
+            f"pp={asked.pp!r} cuts a call into stages, and {cause}. Pass compile an example=, or use pp=1."
         )
     return None if known is None else trace(known)
 

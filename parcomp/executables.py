@@ -6,7 +6,7 @@ import hashlib
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,7 +15,6 @@ import sympy
 
 from parcomp import pictures, pipeline
 from parcomp.cache.code import filed
-from parcomp.codegen.driver import differentiable
 from parcomp.codegen.module import emit, function_names, load
 from parcomp.codegen.spans import span_names
 from parcomp.cost.estimate import Estimate
@@ -24,7 +23,7 @@ from parcomp.cost.price import price
 from parcomp.errors import PlanError
 from parcomp.ir import digests
 from parcomp.ir.operators import is_random
-from parcomp.ir.program import Kind, Program, Trace
+from parcomp.ir.program import Kind, Program, Source, Trace, differentiable
 from parcomp.ir.replay import replayable_steps
 from parcomp.ir.schedule import Phase, Schedule
 from parcomp.passes.place import Recipe
@@ -37,12 +36,15 @@ from parcomp.runtime.call import Executable
 from parcomp.runtime.capture import can_capture
 from parcomp.runtime.recording import Replayable
 from parcomp.runtime.sameness import Shared
+from parcomp.runtime.staged_call import StagedExecutable
 from parcomp.target import Target
 
 # A size is planned for as the next number with so many leading bits, so that lengths which vary share plans.
 _SIZE_BITS = 4
 _MOST_KEPT = 64
 _DUMP_VARIABLE = "PARCOMP_DUMP_DIR"
+
+AnyExecutable = Executable | StagedExecutable
 
 
 class Run(NamedTuple):
@@ -77,7 +79,12 @@ class Executables:
         self._replayable = functools.lru_cache(_MOST_KEPT)(self._find_replayable)
         self._executable = functools.lru_cache(_MOST_KEPT)(self._build)
 
-    def at(self, sizes: Mapping[sympy.Symbol, int], has_gradients: bool = False) -> Executable:
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """Of the tensors that an executable takes."""
+        return tuple(value.source for value in self.program.inputs if value.source)
+
+    def at(self, sizes: Mapping[sympy.Symbol, int], has_gradients: bool = False) -> AnyExecutable:
         """The choice follows from the arguments alone, so ranks that share a call make the same one."""
         self._latest = exact = tuple(sizes[symbol] for symbol in self._limits)
         if not self._has_choices:
@@ -92,13 +99,13 @@ class Executables:
             raise PlanError(found)
         return self._executable(found)
 
-    def replayable(self, executable: Executable, sizes: Mapping[sympy.Symbol, int]) -> Replayable | None:
+    def replayable(self, executable: AnyExecutable, sizes: Mapping[sympy.Symbol, int]) -> Replayable | None:
         """What of a program is better run as CUDA graphs: nothing, if it has to save memory."""
         if executable is not self._with_room:
             return None
         return self._replayable(tuple(sizes[symbol] for symbol in self._limits))
 
-    def run_of(self, executable: Executable, sizes: Mapping[sympy.Symbol, int], replayed: bool) -> Run:
+    def run_of(self, executable: AnyExecutable, sizes: Mapping[sympy.Symbol, int], replayed: bool) -> Run:
         return Run(self, executable.forward, tuple(sizes[symbol] for symbol in self._limits), replayed)
 
     def estimate(self, run: Run, accumulate: int) -> Estimate:
@@ -143,33 +150,36 @@ class Executables:
         self._roomy += [(accumulates, *sizes)] * (not placed.recipe)
         return placed.recipe
 
-    def _build(self, recipe: Recipe) -> Executable:
+    def _build(self, recipe: Recipe) -> AnyExecutable:
         stages = self._stages
         schedule = pipeline.finish(self.program, self._target.plan, recipe, stages)
         device = self._target.world.device.type
-        executable = _load(schedule, self._title, device, self._shared(schedule.program))
+        program = schedule.program
+        shared = shared_by(program, self._digest, self.sources, program) if program.groups else None
+        executable = _load(schedule, self._title, device, shared)
         self._schedules[executable.forward] = schedule
         self._with_room = self._with_room if recipe else executable
         if self._folder and stages is not None:
-            name = f"call-{hashlib.sha256(executable.source.encode()).hexdigest()[:12]}"
-            estimate = price(schedule, self._job(self._latest))
-            pictures.dump(self._folder, name, stages, estimate, executable.source, self._title)
+            self._dump(executable.source, price(schedule, self._job(self._latest)))
         return executable
 
-    def _shared(self, program: Program) -> Shared | None:
-        if not program.groups:
-            return None
-        given = {
-            i: x.source for i, x in enumerate(program.inputs) if x.source and x.source.kind is Kind.INPUT
-        }
-        counts = collections.Counter(source.name for source in given.values())
-        return Shared(
-            trace=self._digest,
-            exchanges=digests.of_exchanges(program, "tp"),
-            context_exchanges=digests.of_exchanges(program, "cp"),
-            arguments={i: x.name + f" (tensor {x.index})" * (counts[x.name] > 1) for i, x in given.items()},
-            draws=any(is_random(node) for segment in program.segments for node in segment.forward),
-        )
+    def _dump(self, source: str, estimate: Estimate) -> None:
+        assert self._folder and self._stages is not None
+        name = f"call-{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+        pictures.dump(self._folder, name, self._stages, estimate, source, self._title)
+
+
+def shared_by(own: Program, trace: int, sources: Sequence[Source], whole: Program) -> Shared:
+    """`own` is what this rank runs of the `whole`, and `trace` a digest."""
+    given = {i: source for i, source in enumerate(sources) if source.kind is Kind.INPUT}
+    counts = collections.Counter(source.name for source in given.values())
+    return Shared(
+        trace=trace,
+        exchanges=digests.of_exchanges(own, "tp"),
+        context_exchanges=digests.of_exchanges(own, "cp"),
+        arguments={i: x.name + f" (tensor {x.index})" * (counts[x.name] > 1) for i, x in given.items()},
+        draws=any(is_random(node) for segment in whole.segments for node in segment.forward),
+    )
 
 
 def _round_up(size: int, limit: int | None) -> int:

@@ -7,6 +7,7 @@ from torch import nn
 
 from parcomp.ir.program import Program, Trace
 from parcomp.ir.schedule import Schedule
+from parcomp.ir.stages import Microbatches, Staged
 from parcomp.passes.arrange import arrange
 from parcomp.passes.context import route_attention, split_sequence
 from parcomp.passes.differentiate import differentiate
@@ -15,10 +16,11 @@ from parcomp.passes.fuse import fuse_operators, fuse_projections
 from parcomp.passes.loss import fuse_loss
 from parcomp.passes.overlap import overlap_collectives
 from parcomp.passes.partition import mark_edges, partition, pins, split_weights
-from parcomp.passes.place import Recipe, place_activations
+from parcomp.passes.place import Changes, Recipe, place_activations
 from parcomp.passes.reuse import reuse_memory
 from parcomp.passes.schedule import schedule
 from parcomp.passes.simplify import simplify
+from parcomp.passes.stages.cut import accumulating, crossings, part, stage_of_steps
 from parcomp.passes.te import hand_to_te
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
@@ -68,15 +70,37 @@ def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = Non
 
 def finish(program: Program, plan: Plan, recipe: Recipe = (), watch: Watch | None = None) -> Schedule:
     """The rest, with what the memory planner chose. The plan is a resolved one."""
-    program = _seen(watch, "place", place_activations(program, plan.recompute, recipe))
-    program = _seen(watch, "overlap", overlap_collectives(program))
-    program = _seen(watch, "reuse", reuse_memory(program))
-    return schedule(hand_to_te(program, plan) if plan.kernels == "te" else program, plan)
+    return schedule(_placed(program, plan, recipe, watch), plan)
+
+
+def finish_stages(
+    batches: Microbatches,
+    program: Program,
+    plan: Plan,
+    place: int,
+    recipe: Recipe = (),
+    watch: Watch | None = None,
+) -> Staged:
+    """The same for one place in a pipeline. The program is the body's, and the recipe is that place's."""
+    storage, stage_of = program.storage, stage_of_steps(program)
+    own, changes = range(place, len(storage.stages), storage.pp), iter(recipe)
+    recipe = tuple(next(changes, Changes()) if stage in own else Changes() for stage in stage_of)
+    program = _placed(accumulating(replace(program, storage=storage.held_by(place))), plan, recipe, watch)
+    schedules = {stage: schedule(part(program, [stage]), plan) for stage in own}
+    onward, back = crossings(program)
+    return Staged(batches, program, schedules, tuple(stage_of), tuple(onward), tuple(back))
 
 
 def lower(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Schedule:
     """All passes over segments, where memory is no limit."""
     return finish(derive(trace, storage, plan, watch), plan, watch=watch)
+
+
+def _placed(program: Program, plan: Plan, recipe: Recipe, watch: Watch | None) -> Program:
+    program = _seen(watch, "place", place_activations(program, plan.recompute, recipe))
+    program = _seen(watch, "overlap", overlap_collectives(program))
+    program = _seen(watch, "reuse", reuse_memory(program))
+    return hand_to_te(program, plan) if plan.kernels == "te" else program
 
 
 def _fused(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:

@@ -8,9 +8,13 @@ import torch
 from torch import nn
 
 from parcomp import pipeline
+from parcomp.cost.job import Job
+from parcomp.errors import PlanError
 from parcomp.example import Arguments, Example, declares_sizes, fitted, resized, trace_example
 from parcomp.passes.context import check_sequence
 from parcomp.passes.partition import attention_heads, pins
+from parcomp.passes.stages.microbatches import split_batch
+from parcomp.placement.stages import staged
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.planner.advice import refusal
@@ -19,11 +23,17 @@ from parcomp.planner.study import Study, awaits_training
 from parcomp.runtime.collectives import broadcast_from_first
 from parcomp.runtime.mesh import World
 from parcomp.runtime.nodes import tiling
+from parcomp.runtime.storage import Storage
 from parcomp.target import Target, machine_at_hand
 from parcomp.trace.signature import Call
 from parcomp.tracing import compiling
 
-_NUMBERS = ("shard", "tp", "cp", "keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate")
+_NUMBERS = (
+    *("shard", "tp", "cp", "pp", "microbatches"),
+    *("keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate"),
+)
+# Where nothing says how long the sequences will be, stages are balanced for this length.
+_USUAL_LENGTH = 2048
 _WORDS = {"collectives": ("flat", "hierarchical"), "cp_attention": ("auto", "heads", "gather")}
 
 
@@ -45,14 +55,16 @@ class Settling:
             outcome = best(study, asked)
             if not outcome.fits:
                 raise refusal(study, asked, outcome)
-            numbers = (getattr(outcome.plan, field) or 0 for field in _NUMBERS)
+            numbers = (n if isinstance(n := getattr(outcome.plan, field), int) else 0 for field in _NUMBERS)
             self._chosen = [*numbers, *(x.index(getattr(outcome.plan, field)) for field, x in _WORDS.items())]
 
     def _needs_planning(self) -> bool:
         """CPU ranks with no budget and no cluster have only their degrees to choose."""
         asked, machine = self._asked, self._machine
         has_degrees = machine.world > 1 and asked.shard == "auto"
-        return has_degrees or "auto" in (asked.tp, asked.cp) or min(machine.budgets(asked)) < math.inf
+        return (
+            has_degrees or "auto" in (asked.tp, asked.cp, asked.pp) or min(machine.budgets(asked)) < math.inf
+        )
 
     def hear_from_first_rank(self) -> None:
         chosen = torch.tensor(self._chosen, device=self._world.device)
@@ -65,9 +77,9 @@ class Settling:
         plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
         if plan.collectives == "hierarchical":
             tiling(world.size, settled(plan.shard), settled(plan.tp), machine.node)
-        if "auto" in (self._asked.tp, self._asked.cp):
+        if "auto" in (self._asked.tp, self._asked.cp, self._asked.pp):
             # Trying each degree has left its assumptions in rank 0's trace.
-            chosen = replace(self._asked, tp=plan.tp, cp=plan.cp)
+            chosen = replace(self._asked, tp=plan.tp, cp=plan.cp, pp=plan.pp)
             traced = trace_example(model, self._example, chosen, machine, world.device)
         if traced:
             traced = fitted(model, traced, self.planned_call(traced, plan), plan, world.device)
@@ -78,9 +90,26 @@ class Settling:
             lead = storage = pipeline.store(model, trace, plan, world.rank)
         if storage.tp_rank:
             lead = pipeline.rearrange(model, trace, storage, settled(plan.shard))
-        return Target(
-            machine.resolve(plan, layers=len(storage.layers)), machine, world, storage, lead
-        ), traced
+        plan = machine.resolve(plan, layers=len(storage.layers))
+        if traced and plan.pp != 1:
+            lead = self._in_stages(traced, plan, lead)
+            storage = replace(storage, stages=lead.stages, pp=lead.pp)
+        return Target(plan, machine, world, storage, lead), traced
+
+    def _in_stages(self, traced: Example, plan: Plan, lead: Storage) -> Storage:
+        """Every rank balances the first tensor-parallel rank's program, and so comes to the same stages."""
+        with compiling(self._world.device):
+            batches = split_batch(traced.trace, settled(plan.tp))
+            if batches.obstacle and self._asked.microbatches not in ("auto", 1):
+                raise PlanError(
+                    f"microbatches={plan.microbatches} would change the result, since {batches.obstacle}. "
+                    "Use microbatches=1, which runs one stage at a time, or pp=1."
+                )
+            program = pipeline.derive(batches.body, lead, plan)
+        call = resized(traced, plan.batch, plan.seq_len or (None if self._has_sizes else _USUAL_LENGTH))
+        sizes = traced.trace.symbols.domain(traced.call.shapes).sizes(call.shapes)
+        job = Job(plan, self._machine.cluster, self._machine.world, sizes)
+        return staged(batches, program, job).program.storage
 
     def planned_call(self, traced: Example, plan: Plan) -> Call:
         """The call that `compile` builds a program for, so that the first step finds it ready."""
@@ -96,6 +125,8 @@ class Settling:
         follows = (
             ("batch", "accumulate") if asked.global_tokens and asked.batch is None and chosen["batch"] else ()
         )
+        if chosen["pp"] == 1:
+            del chosen["microbatches"]
         return replace(
             asked, **{x: n for x, n in chosen.items() if x in follows or getattr(asked, x) == "auto"}
         )

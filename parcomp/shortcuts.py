@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from parcomp.errors import PlanError
-from parcomp.executables import Executables
+from parcomp.executables import AnyExecutable, Executables
 from parcomp.ir.graph import ancestors, arguments, evaluate, val
 from parcomp.ir.program import Kind, Trace
 from parcomp.ir.sizes import Domain, Size
@@ -19,7 +19,6 @@ from parcomp.kernels.attention_masks import flags, hides, mask_of, upload
 from parcomp.passes.packing import Form, Listing, Packing
 from parcomp.passes.rowwise import dims
 from parcomp.plan.resolution import call_ranks
-from parcomp.runtime.call import Executable
 from parcomp.runtime.packing import MULTIPLE, Tokens, listed
 from parcomp.target import Target
 from parcomp.tracing import compiling
@@ -46,7 +45,7 @@ class Shortcut(NamedTuple):
     variant: Any  # what `build` gave
     tensors: list[Tensor]  # the call's, and then the listing's
     sizes: dict[sympy.Symbol, int]
-    executable: Executable
+    executable: AnyExecutable
 
 
 class Shortcuts:

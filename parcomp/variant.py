@@ -14,6 +14,7 @@ from parcomp.ir.sizes import Domain
 from parcomp.passes.labels import Counter, label_counter
 from parcomp.plan import Plan
 from parcomp.shortcuts import Shortcuts
+from parcomp.staged_executables import StagedExecutables
 from parcomp.target import Target
 from parcomp.trace.signature import Call, Returned
 from parcomp.tracing import compiling
@@ -37,7 +38,7 @@ def title(model: nn.Module, call: Call, plan: Plan) -> str:
     """What generated code says that it is for."""
     shown = (
         "shard",
-        *(x for x in ("tp", "cp") if getattr(plan, x) != 1),
+        *(x for x in ("tp", "cp", "pp") if getattr(plan, x) != 1),
         "precision",
         "recompute",
         "kernels",
@@ -54,8 +55,9 @@ def build_variant(model: nn.Module, call: Call, trace: Trace, returned: Returned
 def _build(model: nn.Module, call: Call, trace: Trace, returned: Returned, target: Target) -> Variant:
     device = target.world.device
     with compiling(device):
-        executables = Executables(trace, target, title(model, call, target.plan))
-        sources = tuple(value.source for value in executables.program.inputs if value.source)
+        kind = Executables if target.plan.pp == 1 else StagedExecutables
+        executables = kind(trace, target, title(model, call, target.plan))
+        sources = executables.sources
         constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
     outputs, domain = results(trace.graph), trace.symbols.domain(call.shapes)
     return Variant(

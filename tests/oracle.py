@@ -113,7 +113,7 @@ class Trial:
     """A model compiled under `Plan(**plan)`, beside its oracle. Every method is collective.
 
     `twin` is the model for the oracle, where the one to compile is on meta or differs between ranks.
-    `chosen_tp` and `chosen_cp` are what `tp="auto"` and `cp="auto"` have to come to.
+    `chosen_tp`, `chosen_cp` and `chosen_pp` are what those degrees have to come to from "auto".
     """
 
     def __init__(
@@ -126,11 +126,13 @@ class Trial:
         weights=None,
         chosen_tp=None,
         chosen_cp=None,
+        chosen_pp=None,
         **plan,
     ):
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         together = (chosen_tp or plan.get("tp", 1)) * (chosen_cp or plan.get("cp", 1))
-        self.rank, self.size = self.rank // together, self.size // together
+        width = self.size // (chosen_pp or plan.get("pp", 1))
+        self.rank, self.size = self.rank % width // together, width // together
         self.oracle = Oracle(model if twin is None else twin, self.size)
         self.model = parcomp.compile(model, parcomp.Plan(**plan), example=example, weights=weights, seed=seed)
         assert self.model is model

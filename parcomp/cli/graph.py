@@ -35,10 +35,11 @@ def graph(
         outcome = inquiry.outcome
         # Only the page shows the passes, which have to run again to be seen.
         schedule = inquiry.study.schedule(outcome, stages if kind == "html" else None)
+        source = inquiry.code() if outcome.pipelined else emit(schedule, inquiry.title, "cuda")
     for note in inquiry.notes:
         say(note, "dim", stderr=True)
-    estimate = price(schedule, outcome.job)
-    pictures.write(output, stages, estimate, emit(schedule, inquiry.title, "cuda"), model)
+    estimate = outcome.estimate if outcome.pipelined else price(schedule, outcome.job)
+    pictures.write(output, stages, estimate, source, model)
     if as_json:
         figures = {"step_s": estimate.timeline.step_s, "peak_bytes": estimate.memory.peak}
         found = {"fits": outcome.fits, **figures, "plan": outcome.plan.to_dict(), "notes": inquiry.notes}

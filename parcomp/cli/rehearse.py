@@ -48,6 +48,7 @@ def rehearse(
         inquiry = _with_values(model, study_model(model, plan))
         outcome = inquiry.outcome
         failure = None if outcome.fits else str(refusal(inquiry.study, inquiry.asked, outcome))
+        outcome = outcome.at(0)
         try:
             if failure is None:
                 with stages("Rehearsing", 1 + rehearsal.WARM_UP + steps) as start:
@@ -83,7 +84,7 @@ def _with_values(name: str, inquiry: "Inquiry") -> "Inquiry":
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
     say(f"{name} as rank 0 of {found.world}, on one {found.device}", "bold")
-    shown = (*_SHOWN[:2], *["cp"] * (found.plan.cp != 1), *_SHOWN[2:])
+    shown = (*_SHOWN[:2], *(x for x in ("cp", "pp") if getattr(found.plan, x) != 1), *_SHOWN[2:])
     say(", ".join(f"{field}={getattr(found.plan, field)}" for field in shown))
     rows = [
         ("", "measured", "predicted", "error"),

@@ -9,21 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from parcomp.codegen.loops import Index, Line, Turn, roll
 from parcomp.codegen.segments import Functions
-from parcomp.ir.program import Program, Segment, Value, dying_values, span
+from parcomp.ir.program import Segment, Value, differentiable, dying_values, span
 from parcomp.ir.schedule import Access, Action, Phase, Schedule, Task
 
 _WAITS = {Action.REDUCE: "grads.wait(", Action.RELOAD: "host.wait("}
-
-
-def differentiable(program: Program) -> tuple[bool, ...]:
-    """For each output, whether backward takes its gradient."""
-    seeded = {
-        value
-        for step in program.steps
-        for value, cotangent in zip(step.outputs, step.segment.cotangents, strict=True)
-        if cotangent is not None and any(program.reached)
-    }
-    return tuple(output in seeded for output in program.outputs)
 
 
 class Driver:
@@ -42,23 +31,23 @@ class Driver:
             if access is not None and access.turn is not None:
                 self._buffers[access.pool] = max(self._buffers[access.pool], access.turn + 1)
 
-    def forward(self) -> Iterator[str]:
+    def forward(self, name: str = "forward") -> Iterator[str]:
         program, names = self._program, self._names
         parameters = ["weights", *self._host, *self._groups, "draw"]
         parameters += [*(names[x] for x in program.inputs), *self._sizes]
-        yield f"def forward({', '.join(parameters)}):"
+        yield f"def {name}({', '.join(parameters)}):"
         yield "    saved = {}"
         yield from self._tasks(Phase.FORWARD)
         returned = [names[x] for x in (*program.outputs, *(new for _, new in program.updates))]
         yield f"    return [{', '.join(returned)}], saved"
 
-    def backward(self) -> Iterator[str]:
+    def backward(self, name: str = "backward") -> Iterator[str]:
         program = self._program
         seeded = [x for x, wanted in zip(program.outputs, differentiable(program), strict=True) if wanted]
         self._has_grad = set(seeded)
         parameters = ["weights", *self._host, *self._groups, "grads", "saved"]
         parameters += [*map(self._grad, seeded), *self._sizes]
-        yield f"def backward({', '.join(parameters)}):"
+        yield f"def {name}({', '.join(parameters)}):"
         yield from self._tasks(Phase.BACKWARD)
         returned = [f"{i}: {self._grad(x)}" for i, x in enumerate(program.inputs) if x in self._has_grad]
         yield f"    return {{{', '.join(returned)}}}"
@@ -81,6 +70,8 @@ class Driver:
             yield "weights.prefetch(", subject, *self._buffer(task.fills), ")"
         elif task.action is Action.RELEASE:
             yield "weights.release(", subject, ")"
+        elif task.action is Action.CLAIM and self._program.units is not None:
+            return  # A pipeline holds each gradient for the whole call.
         elif task.action is Action.CLAIM:
             unwritten = self._unwritten(task.subject)
             zero = f", zero={unwritten}" if unwritten else ""

@@ -1,18 +1,22 @@
 """What the cost model says of one rank's training step. Times are seconds, and sizes are bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from parcomp.cost.job import Job
 from parcomp.ir.schedule import Schedule, Task
+from parcomp.runtime.rounds import Pass
 
 
 @dataclass(frozen=True)
 class Transfer:
     """A collective, or a copy to or from the host. A task can be several."""
 
-    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "offload" or "reload"
-    group: str  # "shard", "replicas", "tp", "cp" or "host"
+    operation: (
+        str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
+    )
+    group: str  # "shard", "replicas", "tp", "cp", "pp" or "host"
     ranks: int
     nodes: int  # that its ranks lie on
     bytes: int  # of the whole buffer
@@ -25,6 +29,14 @@ class Interval:
     stop: float
     transfers: tuple[Transfer, ...] = ()
     exposed_s: float = 0.0  # for which computation stood waiting for this task
+
+
+class Message(NamedTuple):
+    """What a pipeline's stage sends on, or back, for each microbatch."""
+
+    backward: bool
+    times: int
+    transfer: Transfer
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,12 @@ class Timeline:
     # With `compute_s` and the intervals' `exposed_s`, these make up a call.
     issuing_s: float = 0.0  # for which the GPU waits for the host to issue work
     slowdown_s: float = 0.0  # by which collectives and casts slow the computation beside them
+    bubble_s: float = 0.0  # for which a pipeline's rank waits for the other stages
+    # In a pipeline, `intervals` are of one microbatch on one rank.
+    microbatches: int = 1
+    passes: Mapping[Pass, Interval] = field(default_factory=dict)  # of all ranks
+    messages: tuple[Message, ...] = ()
+    settling: Mapping[Task, Interval] = field(default_factory=dict)  # the reductions, once a call
 
 
 @dataclass(frozen=True)

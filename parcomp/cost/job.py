@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -11,6 +11,16 @@ import torch
 from parcomp.ir.sizes import SYMBOLIC, Size
 from parcomp.plan import Plan
 from parcomp.plan.cluster import Cluster
+
+
+class InFlight(NamedTuple):
+    """What a pipeline's rank holds at once."""
+
+    place: int
+    microbatches: float  # whose activations await backward
+    gradients: int  # whole ones, of all its units
+    weights: int  # gathered copies of those that stay
+    bytes: int  # of the whole call's inputs and results
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +31,13 @@ class Job:
     cluster: Cluster
     world: int
     sizes: Mapping[sympy.Symbol, int]
+    in_flight: InFlight | None = None  # where the sizes are a microbatch's
     _known: dict[sympy.Basic, int] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def awaiting(self) -> float:
+        """How many runs of the schedule hold their activations at once."""
+        return self.in_flight.microbatches if self.in_flight else self.plan.live_calls
 
     def number(self, size: Any) -> int:
         """A dimension, or an operator's integer argument, in this call."""

@@ -1,6 +1,6 @@
 """The time of a collective or a host copy alone, and how much of each link it takes while it runs.
 
-Ranks fill the nodes in order, with world = replicas × shard × tp and tp fastest. All ranks do the same at the
+Ranks fill the nodes in order, with world = pp × replicas × shard × tp and tp fastest. All do the same at the
 same time, so each has an equal share of its node's NICs and host links, and a group has its ranks' shares.
 """
 
@@ -57,9 +57,9 @@ class _Cost(NamedTuple):
 def group(name: str, job: Job) -> Group:
     """The most spread of the "tp", "cp", "shard" or "replicas" groups, which the others wait for."""
     tp, shard, per_node = job.number(job.plan.tp), job.number(job.plan.shard), job.cluster.gpus_per_node
-    cp = job.number(job.plan.cp)
-    ranks = {"tp": tp, "cp": cp, "shard": shard, "replicas": job.world // (tp * shard)}[name]
-    span = {"tp": tp, "cp": tp * cp, "shard": tp * shard, "replicas": job.world}[name]
+    cp, width = job.number(job.plan.cp), job.world // job.number(job.plan.pp)
+    ranks = {"tp": tp, "cp": cp, "shard": shard, "replicas": width // (tp * shard)}[name]
+    span = {"tp": tp, "cp": tp * cp, "shard": tp * shard, "replicas": width}[name]
     if job.world <= per_node or per_node % span == 0:
         return Group(ranks, 1)
     return Group(ranks, min(ranks, max(2, math.ceil(span / per_node))))
@@ -83,6 +83,24 @@ def collective(operation: str, name: str, size: int, job: Job, slice_elements: i
     shares = (busy / cost.seconds for busy in (cost.network, cost.nvlink, over_pcie, over_pcie))
     transfer = Transfer(operation, name, ranks, nodes, size, cost.seconds)
     return Stage(cost.seconds, Load(gpu.overlap_slowdown, *shares), transfer)
+
+
+def send(size: int, job: Job) -> Stage:
+    """To the next place in a pipeline, through this rank's own share of the links."""
+    nodes = min(2, _nodes_of_stages(job.number(job.plan.pp), job))
+    cost = _stream(Group(2, nodes), size, 1, nodes - 1, job)
+    return Stage(cost.seconds, Load(), Transfer("send", "pp", 2, nodes, size, cost.seconds))
+
+
+def among_stages(size: int, ranks: int, job: Job) -> Stage:
+    """The all-reduce of a tied gradient."""
+    found = Group(ranks, _nodes_of_stages(ranks, job))
+    cost = _all_reduce(found, size, job)
+    return Stage(cost.seconds, Load(), Transfer("all_reduce", "pp", *found, size, cost.seconds))
+
+
+def _nodes_of_stages(ranks: int, job: Job) -> int:
+    return min(ranks, -(-job.world // job.cluster.gpus_per_node))
 
 
 def host_copy(operation: str, size: int, job: Job) -> Stage:

@@ -13,9 +13,9 @@ from parcomp.ir.schedule import Action, Schedule
 __all__ = ["segment_seconds", "simulate"]
 
 
-def simulate(schedule: Schedule, job: Job) -> Timeline:
+def simulate(schedule: Schedule, job: Job, prices: Prices | None = None) -> Timeline:
     """One rank's step, in which every call takes as long as the mean one."""
-    prices = ReplayedPrices(schedule, job) if schedule.replayed else Prices(schedule.program, job)
+    prices = prices or (ReplayedPrices(schedule, job) if schedule.replayed else Prices(schedule.program, job))
     priced = [prices.of(task) for task in schedule.tasks]
     # The stages of task i are those from firsts[i] up to firsts[i + 1].
     firsts = list(itertools.accumulate((len(x.stages) for x in priced), initial=0))

@@ -37,7 +37,7 @@ class Prices:
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job, plan = program, job, job.plan
         self._shard = job.number(plan.shard)
-        self._replicated = job.world > self._shard * job.number(plan.tp)
+        self._replicated = job.world > self._shard * job.number(plan.tp) * job.number(plan.pp)
         self._on_host = plan.offload in ("optimizer", "all")
         self._launch_s = job.cluster.constants.launch_us * 1e-6
         self._known: dict[Hashable, Priced] = {}

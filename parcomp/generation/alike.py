@@ -45,7 +45,7 @@ def one_call(mesh: Mesh, call: dict[str, str]) -> Iterator[None]:
     with together(mesh.world, call="generate"):
         if differing := [name for name in first_call | call if first_call.get(name) != call.get(name)]:
             raise ParcompError(
-                f"ranks {mesh.world.rank - mesh.call_rank} and {mesh.world.rank} share a data_rank, and gave "
+                f"ranks {mesh.call_ranks[0]} and {mesh.world.rank} share a data_rank, and gave "
                 f"generate different values of {differing[0]}. Choose prompts and options by "
                 "model.data_rank, and not by the process's rank."
             )

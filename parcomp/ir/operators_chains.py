@@ -69,7 +69,7 @@ DESTINATIONS[ops.embedding_grad, 0] = "out"
 OVERWRITABLE[ops.activation_backward] = ("grad", "x")
 GIVES_OUTPUT[ops.activation] = ops.activation_backward
 # Kernels that add to their destination when they are told to `accumulate`.
-ACCUMULATING = (ops.embedding_grad,)
+ACCUMULATING = (ops.embedding_grad, ops.linear_weight_grad)
 
 
 # The functions below are calls of a graph until it is differentiated, which leaves only what they call.

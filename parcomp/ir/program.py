@@ -171,6 +171,8 @@ class Program:
     # Set by context parallelism: its degree, and a like account.
     cp: int = 1
     context: tuple[str, ...] = ()
+    # Of a pipeline's stage, which is the program of one microbatch: the units that it gathers.
+    units: tuple[int, ...] | None = None
 
     @property
     def groups(self) -> list[str]:
@@ -197,6 +199,17 @@ class Program:
         covered = span(weight)
         slots = self.storage.units[step.units[covered.unit]].trained.slots
         return [slot.name for slot in slots if covered.offset <= slot.offset and slot.stop <= covered.stop]
+
+
+def differentiable(program: Program) -> tuple[bool, ...]:
+    """For each output, whether backward takes its gradient."""
+    seeded = {
+        value
+        for step in program.steps
+        for value, cotangent in zip(step.outputs, step.segment.cotangents, strict=True)
+        if cotangent is not None and any(program.reached)
+    }
+    return tuple(output in seeded for output in program.outputs)
 
 
 def dying_values(program: Program) -> list[list[Value]]:

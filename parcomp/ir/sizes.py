@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,12 +102,10 @@ class Symbols:
                     known.update((unknown[0], int(n)) for n in sympy.solve(left) if n.is_Integer and n >= 0)
         return known
 
-    def guard(self) -> Callable[..., bool]:
+    def guard(self, waived: Collection[sympy.Basic] = ()) -> Callable[..., bool]:
         """A function of the dimensions' values that says whether the graph holds for them."""
-        test = (
-            " and ".join(f"({PythonPrinter().doprint(condition)})" for condition in self.conditions())
-            or "True"
-        )
+        conditions = (condition for condition in self.conditions() if condition not in waived)
+        test = " and ".join(f"({PythonPrinter().doprint(condition)})" for condition in conditions) or "True"
         names = ", ".join(d.symbol.name for d in self.dimensions)
         return eval(f"lambda {names}: {test}", {"math": math, "torch": torch})
 

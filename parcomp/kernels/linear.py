@@ -51,13 +51,13 @@ def linear_input_grad(grad: Tensor, weight: Tensor, transposed: bool = False) ->
 
 
 def linear_weight_grad(
-    grad: Tensor, x: Tensor, transposed: bool = False, out: Tensor | None = None
+    grad: Tensor, x: Tensor, transposed: bool = False, out: Tensor | None = None, accumulate: bool = False
 ) -> Tensor:
-    """The gradient of `linear` for its weight: in `x`'s dtype, or written into `out` in that tensor's."""
+    """The gradient of `linear` for its weight: in `x`'s dtype, or written or added to `out` in its own."""
     left, right = (x, grad) if transposed else (grad, x)
     if out is None:
         out = x.new_empty((left.shape[-1], right.shape[-1]))
-    return matmul_into(out, as_matrix(left).t(), as_matrix(right))
+    return matmul_into(out, as_matrix(left).t(), as_matrix(right), accumulate)
 
 
 def linear_bias_grad(grad: Tensor, out: Tensor | None = None) -> Tensor:

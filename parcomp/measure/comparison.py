@@ -63,7 +63,8 @@ class Comparison:
 
 def compare(outcome: Outcome, ran: Rehearsal) -> Comparison:
     memory, usage, cluster = outcome.placed.memory, ran.usage, _nearest(outcome.job.cluster, ran.device)
-    free_s = on_a_free_wire(outcome, cluster).step_s
+    free = on_a_free_wire(outcome, cluster)
+    free_s = free.step_s - outcome.plan.accumulate * free.bubble_s  # A rehearsal waits for no other stage.
     pinned = memory.host_peak - memory.host.get("optimizer", 0)
     is_alike = (cluster.gpu == "CPU") == (ran.device.type == "cpu")
     return Comparison(
@@ -105,6 +106,8 @@ def on_a_free_wire(outcome: Outcome, cluster: Cluster) -> Timeline:
         gpus_per_host_link=1,
         host_memory_gb_per_s=cluster.constants.host_memory_gb_per_s * world,
     )
+    if pipelined := outcome.pipelined:
+        return replace(pipelined, job=replace(pipelined.job, cluster=free)).timeline(outcome.place)
     return simulate(outcome.placed.schedule, replace(outcome.job, cluster=free))
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from parcomp import api
-from parcomp.codegen.module import emit
 from parcomp.cost.detect import detect
 from parcomp.errors import ParcompError
 from parcomp.measure import batch
@@ -54,15 +53,18 @@ class Rehearsal:
 def rehearse(
     study: Study, outcome: Outcome, steps: int, progress: Callable[[str], None] = lambda _: None
 ) -> Rehearsal:
-    """Compiles the study's model in place, so the study is of no use afterwards. The outcome fits."""
-    model, plan, schedule = study.model, _as_priced(outcome), study.schedule(outcome)
+    """Compiles the study's model in place, so the study is of no use afterwards. The outcome fits.
+
+    Of a pipeline, it is that of the first place.
+    """
+    model, plan = study.model, _as_priced(outcome)
     with fake_world(outcome.job.world):
         device = join_world().device
         _check_host(outcome, device)
-        source = emit(schedule, title(model, outcome.call, outcome.plan), device.type)
+        source = study.source(outcome, title(model, outcome.call, outcome.plan), device.type)
         tensors = batch.filled(outcome.call, study.example.call, model, settled(plan.tp), device)
         args, kwargs = study.example.call.with_tensors(study.example.call.tensors)
-        wire = WeightWire(model, schedule.program.storage, plan, device)
+        wire = WeightWire(model, outcome.placed.program.storage, plan, device)
         seconds: list[float] = []
         doing, failed = "while compiling", None
         with standing_in(wire), devices.capped(device, outcome.placed.budgets[0] + wire.nbytes) as cap:

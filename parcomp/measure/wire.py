@@ -1,7 +1,7 @@
 """One process plays rank 0 of a large world, and local copies stand in for its collectives.
 
 torch's fake process group would leave a reduce-scatter's result unwritten, and launch a copy for every rank
-of a gather. Its all-reduce and broadcast, which leave rank 0's values as they are, serve as they stand.
+of a gather. Its all-reduce, which leaves rank 0's values as they are, serves as it stands.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,10 @@ _REPLACED = {
     "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
     "all_to_all_single": "all_to_all",
+    "batch_isend_irecv": "send_and_receive",
+    "broadcast": "broadcast",
 }
+_PLAIN_BYTE = 0x3F  # Repeated, it is about 0.75 in fp32 and in bf16.
 
 
 class Wire:
@@ -45,6 +48,23 @@ class Wire:
     @torch.no_grad()
     def all_to_all(self, output: Tensor, input: Tensor, *_: Any, **__: Any) -> None:
         _copy(output, input)
+
+    def broadcast(self, tensor: Tensor, *_: Any, group_src: int = 0, **__: Any) -> None:
+        """Of bytes. What another stage would send, such as the loss, is made up."""
+        if group_src:
+            tensor.fill_(_PLAIN_BYTE)
+
+    def send_and_receive(self, operations: list[dist.P2POp]) -> list[Any]:
+        """What arrives is the last tensor of its size that was sent, or zeros."""
+        sent = vars(self).setdefault("_sent", {})
+        for operation in operations:
+            if operation.op is dist.isend:
+                sent[len(operation.tensor)] = operation.tensor
+            elif (echo := sent.get(len(operation.tensor))) is not None:
+                operation.tensor.copy_(echo)
+            else:
+                operation.tensor.zero_()
+        return []
 
 
 @contextmanager

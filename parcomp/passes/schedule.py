@@ -8,7 +8,7 @@ A unit that is read after its turn (a tied embedding, a layer called out of orde
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import networkx as nx
@@ -27,25 +27,28 @@ from parcomp.runtime.storage import Storage
 FORWARD, BACKWARD = Phase
 
 
-def itinerary(storage: Storage, plan: Plan) -> Iterator[tuple[Action, Phase, int]]:
+def itinerary(
+    storage: Storage, plan: Plan, of_stage: Sequence[int] | None = None
+) -> Iterator[tuple[Action, Phase, int]]:
     """The collectives of every call in order, and between them each unit's turn to COMPUTE.
 
     Turn -1 is for what precedes every weight. Each gather is issued `prefetch` turns ahead of its use.
+    A pipeline's stage has only its own units, and reduces none: that waits for all of a call's microbatches.
     """
-    units, ahead = range(len(storage.units)), settled(plan.prefetch)
+    units, ahead = range(len(storage.units)) if of_stage is None else of_stage, settled(plan.prefetch)
     yield from ((Action.GATHER, FORWARD, unit) for unit in units[: ahead - 1])
-    for turn in (-1, *units):
-        if turn + ahead in units:
-            yield Action.GATHER, FORWARD, turn + ahead
+    for position, turn in enumerate((-1, *units), ahead - 1):
+        if position < len(units):
+            yield Action.GATHER, FORWARD, units[position]
         yield Action.COMPUTE, FORWARD, turn
-    layers = layers_in_turn(storage, plan)[::-1]
+    layers = [unit for unit in reversed(layers_in_turn(storage, plan)) if unit in units]
     following = dict(zip(layers, layers[ahead:], strict=False))
     yield from ((Action.GATHER, BACKWARD, unit) for unit in layers[:ahead])
     for turn in (*reversed(units), -1):
         if turn in following:
             yield Action.GATHER, BACKWARD, following[turn]
         yield Action.COMPUTE, BACKWARD, turn
-        if turn >= 0 and storage.units[turn].trained.size:
+        if turn >= 0 and storage.units[turn].trained.size and of_stage is None:
             yield Action.REDUCE, BACKWARD, turn
 
 
@@ -63,7 +66,9 @@ def unchecked_schedule(program: Program, plan: Plan) -> Schedule:
 
 def ordered_tasks(program: Program, plan: Plan, whole_steps: bool = False) -> list[Task]:
     """With `whole_steps`, none is cut at its exchanges, which is enough to follow memory."""
-    tasks = _release_after_last_use(list(_tasks(program, plan, whole_steps)))
+    tasks = list(_tasks(program, plan, whole_steps))
+    if program.units is None:  # A stage's next microbatch reads them again.
+        tasks = _release_after_last_use(tasks)
     return list(_with_host_copies(tasks, program, plan.offload_horizon))
 
 
@@ -75,10 +80,11 @@ def _tasks(program: Program, plan: Plan, whole_steps: bool) -> Iterator[Task]:
         reach = max((reach, *step.units))
         steps_at[reach].append(index)
         late.update(unit for unit in step.units if unit < reach)
-    storage = program.storage
+    storage, is_stage = program.storage, program.units is not None
     turns = {unit: i % (settled(plan.prefetch) + 1) for i, unit in enumerate(layers_in_turn(storage, plan))}
     # Without sharding a gradient is written where it stays, and needs no shared buffer.
     trained = [unit for unit in storage.layers if storage.units[unit].trained.size and plan.shard != 1]
+    trained = [] if is_stage else trained
     gradient_turns = {unit: i % settled(plan.gradient_buffers) for i, unit in enumerate(trained)}
 
     def weights(unit: int) -> Access:
@@ -106,7 +112,7 @@ def _tasks(program: Program, plan: Plan, whole_steps: bool) -> Iterator[Task]:
             del reducing[:count]
         claimed.update(units)
 
-    for action, phase, unit in itinerary(storage, plan):
+    for action, phase, unit in itinerary(storage, plan, program.units):
         if phase is BACKWARD and not any(program.reached):
             return
         if action is Action.GATHER:
@@ -128,7 +134,7 @@ def _tasks(program: Program, plan: Plan, whole_steps: bool) -> Iterator[Task]:
                 calls, writes = calls_of(step.segment, phase), tuple(map(gradient, written))
                 task = Task(action, phase, index, reads=reads, writes=writes, calls=range(len(calls)))
                 yield from [task] if whole_steps else _parts(task, calls)
-    if storage.tp > 1 and any(trained and slot.has_copies for _, trained, slot in storage.slots()):
+    if storage.tp > 1 and not is_stage and any(x and slot.has_copies for _, x, slot in storage.slots()):
         yield Task(Action.SUM_COPIES, BACKWARD, -1, frees=tuple(reducing))
 
 

@@ -28,6 +28,6 @@ def _is_taken(statement: Statement, buffer: torch.Tensor) -> bool:
     """`buffer` stands for the place of a weight's gradient."""
     launch = statement.launch
     given = {name: val(x) if isinstance(x, Node) else x for name, x in launch.arguments.items()}
-    return launch.kernel is not None and te.takes(
-        launch.kernel, given | dict.fromkeys(statement.direct, buffer)
-    )
+    if launch.kernel is None or given.get("accumulate"):  # The adapter's GEMMs only write.
+        return False
+    return te.takes(launch.kernel, given | dict.fromkeys(statement.direct, buffer))

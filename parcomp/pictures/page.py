@@ -21,6 +21,7 @@ _SHOWN_FIELDS = (
     "shard",
     "tp",
     "cp",
+    "pp",
     "batch",
     "seq_len",
     "accumulate",
@@ -53,7 +54,11 @@ def _summary(estimate: Estimate) -> dict[str, Any]:
     job, timeline, memory = estimate.job, estimate.timeline, estimate.memory
     plan, cluster = job.plan, job.cluster
     budget, host_budget = Machine(job.world, cluster, cluster.gpus_per_node).budgets(plan)
-    fields = {name: getattr(plan, name) for name in _SHOWN_FIELDS if name != "cp" or plan.cp != 1}
+    fields = {
+        name: getattr(plan, name)
+        for name in _SHOWN_FIELDS
+        if name not in ("cp", "pp") or getattr(plan, name) != 1
+    }
     return {
         "hardware": f"{job.world} × {cluster.gpu}",
         "plan": ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None),
@@ -107,8 +112,8 @@ def _graphs(passes: Mapping[str, Sequence[Snapshot]], job: Job) -> dict[str, Any
 def _history(estimate: Estimate) -> dict[str, Any]:
     bars = [
         {
-            "stream": bar.task.stream,
-            "phase": bar.task.phase.value,
+            "stream": bar.stream,
+            "phase": bar.phase.value,
             "name": bar.name,
             "start": bar.interval.start,
             "stop": bar.interval.stop,
@@ -120,7 +125,7 @@ def _history(estimate: Estimate) -> dict[str, Any]:
     levels = list(history.memory_levels(estimate))
     categories = list(dict.fromkeys([*estimate.memory.at_peak, *(key for _, x in levels for key in x)]))
     return {
-        "streams": [name for name in history.STREAMS if any(bar["stream"] == name for bar in bars)],
+        "streams": [name for name in history.streams(estimate) if any(bar["stream"] == name for bar in bars)],
         "bars": bars,
         "categories": categories,
         "levels": [{"time": time, "bytes": [x.get(key, 0) for key in categories]} for time, x in levels],

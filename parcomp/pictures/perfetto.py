@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from parcomp.cost.estimate import Estimate
-from parcomp.pictures.history import STREAMS, bars, describe, memory_levels
+from parcomp.pictures.history import bars, describe, memory_levels, streams
 from parcomp.pictures.words import printable
-
-_TRACKS = (*STREAMS, "exposed")
 
 
 def render(estimate: Estimate, title: str) -> str:
@@ -18,25 +16,28 @@ def render(estimate: Estimate, title: str) -> str:
 
 def _events(estimate: Estimate, title: str) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": "process_name", "args": {"name": f"{printable(title)}, predicted"}}
-    for tid, track in enumerate(_TRACKS, start=1):
+    tracks = {track: tid for tid, track in enumerate((*streams(estimate), "exposed"), start=1)}
+    for track, tid in tracks.items():
         yield {"ph": "M", "tid": tid, "name": "thread_name", "args": {"name": track}}
         yield {"ph": "M", "tid": tid, "name": "thread_sort_index", "args": {"sort_index": tid}}
     for bar in bars(estimate):
         interval = bar.interval
         notes = {"transfers": [describe(x) for x in interval.transfers], "exposed_s": interval.exposed_s}
-        event = _slice(bar.task.stream, bar.name, interval.start, interval.stop)
-        yield event | {"cat": bar.task.phase.value, "args": notes if interval.transfers else {}}
+        event = _slice(tracks[bar.stream], bar.name, interval.start, interval.stop)
+        yield event | {"cat": bar.phase.value, "args": notes if interval.transfers else {}}
         if interval.exposed_s:
-            yield _slice("exposed", f"wait for {bar.name}", interval.stop - interval.exposed_s, interval.stop)
+            yield _slice(
+                tracks["exposed"], f"wait for {bar.name}", interval.stop - interval.exposed_s, interval.stop
+            )
     for time, level in memory_levels(estimate):
         yield {"ph": "C", "name": "bytes of", "ts": _nanoseconds(time) / 1000, "args": dict(level)}
 
 
-def _slice(track: str, name: str, start: float, stop: float) -> dict[str, Any]:
+def _slice(tid: int, name: str, start: float, stop: float) -> dict[str, Any]:
     # Perfetto counts whole nanoseconds, and drops a slice that runs even one into the next.
     first, last = _nanoseconds(start), _nanoseconds(stop)
     times = {"ts": first / 1000, "dur": max(last - first - 1, 0) / 1000}
-    return {"ph": "X", "tid": _TRACKS.index(track) + 1, "name": name} | times
+    return {"ph": "X", "tid": tid, "name": name} | times
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -146,7 +146,7 @@ class _Mixer:
         for index, kind in enumerate(_kinds(program, job.plan, offloading)):
             groups[program.steps[index].segment, kind].append(index)
         self._groups = [(steps, self._options(*key, steps)) for key, steps in groups.items()]
-        room = (budgets[1] - resident(program.storage, job.plan)[1].total()) / job.plan.live_calls
+        room = (budgets[1] - resident(program.storage, job.plan)[1].total()) / math.ceil(job.awaiting)
         self._host_room = _floor(room / BLOCK) * BLOCK
         self._seen: dict[Recipe, Placed] = {}
 
@@ -187,7 +187,8 @@ class _Mixer:
         target = AIM * budget if best.memory.peak <= AIM * budget else budget
         if over.memory.peak <= target:
             return over
-        low, high, room = float(least), float(most), most - (over.memory.peak - target)
+        times = self._job.in_flight.microbatches if self._job.in_flight else 1  # that a kept byte counts
+        low, high, room = float(least), float(most), most - (over.memory.peak - target) / times
         for _ in range(_ROUNDS):
             room = room if low < room < high else (low + high) / 2
             kept, found = self._evaluate(self._choose(room))
@@ -197,7 +198,7 @@ class _Mixer:
                 return found
             else:
                 low, best = room, found
-            room = kept + target - found.memory.peak
+            room = kept + (target - found.memory.peak) / times
             if found is best and room <= low:
                 break
         return best

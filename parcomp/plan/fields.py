@@ -34,6 +34,7 @@ class Plan:
     accumulate: int = 1
     global_tokens: int | None = None
     microbatches: int | Literal["auto"] = "auto"
+    interleave: int = 1
     recompute: int | Literal["auto", "none", "full"] = "auto"
     offload: Literal["auto", "none", "activations", "optimizer", "all"] = "auto"
     offload_horizon: int = 2
@@ -174,6 +175,7 @@ _ALLOWED = {
     "accumulate": _COUNT,
     "global_tokens": _COUNT,
     "microbatches": _DEGREE,
+    "interleave": _COUNT,
     "recompute": _Values(("auto", "none", "full"), least=0),
     "offload": _Values(("auto", "none", "activations", "optimizer", "all")),
     "offload_horizon": _COUNT,

@@ -6,6 +6,7 @@ A field that is still `auto` here, since the planner had no sizes to choose by, 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from parcomp.errors import PlanError
 from parcomp.plan.fields import Plan
@@ -13,9 +14,9 @@ from parcomp.plan.fields import Plan
 # Fields with values that a Plan accepts but nothing implements: what is missing, and what works today.
 _BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "ep": ("expert parallelism", (1,)),
-    "pp": ("pipeline parallelism", (1,)),
-    "microbatches": ("pipeline parallelism", ("auto",)),
 }
+# Microbatches for each rank of a pipeline, where nothing says more. A fifth of the call is then idle.
+_MICROBATCHES_A_RANK = 4
 _Remedy = Callable[[int], str]  # how to get a world that is a multiple of so many ranks
 
 
@@ -38,11 +39,16 @@ def resolve(
     """
     _refuse_unbuilt(plan)
 
-    def more(ranks: int) -> str:
+    def start(ranks: int) -> str:
         if is_real or not node:
             return f"start a multiple of {ranks} ranks with torchrun"
         return f"set nodes={math.lcm(ranks, node) // node}"
 
+    def more(ranks: int) -> str:
+        return start(ranks * pp)
+
+    pp = _pp(plan, world, start)
+    world //= pp  # From here on, the ranks of one place in the pipeline.
     tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads, more)
     cp = _cp(plan, world, tp, more)
     _check_layer_counts(plan, layers)
@@ -56,7 +62,7 @@ def resolve(
     plan = replace(
         plan,
         shard=_shard(plan, world, tp, more),
-        keep_gathered=0 if plan.keep_gathered == "auto" else plan.keep_gathered,
+        keep_gathered=_keep_gathered(plan, layers),
         prefetch=1 if plan.prefetch == "auto" else plan.prefetch,
         gradient_buffers=2 if plan.gradient_buffers == "auto" else plan.gradient_buffers,
         kernels="triton" if plan.kernels == "auto" else plan.kernels,
@@ -65,8 +71,10 @@ def resolve(
     if plan.precision == "auto":
         plan = replace(plan, precision="bf16" if on_gpu and supports_bf16 else "fp32")
     try:
-        return _split_global_tokens(plan, data_size=world // (tp * cp))
+        return _with_microbatches(_split_global_tokens(plan, data_size=world // (tp * cp)))
     except PlanError as error:
+        if plan.pp != 1:
+            raise
         wider = [
             *((f"tp={n}", n * cp) for n in tp_degrees(world, on_gpu, node) if tp < n <= (heads or world)),
             *((f"cp={n}", tp * n) for n in divisors(world // tp) if n > cp),
@@ -97,6 +105,13 @@ def _refuse_unbuilt(plan: Plan) -> None:
 
 
 def _check_layer_counts(plan: Plan, layers: int | None) -> None:
+    stages = settled(plan.pp) * plan.interleave
+    if layers is not None and stages > max(1, layers):
+        times = f" times interleave={plan.interleave}" * (plan.interleave > 1)
+        raise PlanError(
+            f"pp={plan.pp}{times} is more stages than the model has layers, {layers}. A pipeline is cut "
+            "between the members of the model's outermost ModuleList or Sequential. Use fewer stages."
+        )
     if isinstance(plan.recompute, int) and layers is not None and plan.recompute > layers:
         raise PlanError(
             f"recompute={plan.recompute} is more layers than the model has. "
@@ -107,6 +122,42 @@ def _check_layer_counts(plan: Plan, layers: int | None) -> None:
             f"keep_gathered={plan.keep_gathered} is more layers than the model has. "
             f"Use a count from 0 to {layers}, or 'auto'."
         )
+
+
+def _keep_gathered(plan: Plan, layers: int | None) -> int | Literal["auto"]:
+    """A pipeline keeps all, since it would otherwise gather them for each microbatch."""
+    if plan.keep_gathered != "auto":
+        return plan.keep_gathered
+    return 0 if plan.pp == 1 else "auto" if layers is None else layers
+
+
+def _pp(plan: Plan, world: int, more: _Remedy) -> int:
+    if not isinstance(plan.pp, int):
+        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
+    elif world % plan.pp:
+        cause, otherwise = f"does not divide the world size, {world}", more(plan.pp)
+    elif plan.pp == 1 and (plan.interleave > 1 or plan.microbatches not in ("auto", 1)):
+        field = "interleave" if plan.interleave > 1 else "microbatches"
+        raise PlanError(
+            f"{field}={getattr(plan, field)} is for a pipeline, and pp=1. Set pp, or leave {field} unset."
+        )
+    else:
+        return plan.pp
+    raise PlanError(f"pp={plan.pp!r} {cause}. Use pp={_either(divisors(world))}, or {otherwise}.")
+
+
+def _with_microbatches(plan: Plan) -> Plan:
+    if plan.pp == 1:
+        return plan
+    if plan.microbatches == "auto":
+        usual = _MICROBATCHES_A_RANK * settled(plan.pp)
+        return replace(plan, microbatches=min(usual, plan.batch or usual))
+    if plan.batch is not None and plan.microbatches > plan.batch:
+        raise PlanError(
+            f"microbatches={plan.microbatches} is more than the {plan.batch} rows of a call (batch). "
+            f"Use microbatches={plan.batch} or fewer, or a larger batch."
+        )
+    return plan
 
 
 def _refuse_bf16(plan: Plan) -> None:
@@ -127,7 +178,7 @@ def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None, mo
     if not isinstance(plan.tp, int):
         cause, otherwise = "is chosen by the sizes of a call", ", or set seq_len, and batch or global_tokens"
     elif world % plan.tp:
-        cause = f"does not divide the world size, {world}"
+        cause = f"does not divide {_world(plan, world)}"
         otherwise = f", or {more(plan.tp)}"
     elif plan.tp not in possible:
         cause, otherwise = "does not divide the ranks of a node, so its groups would cross nodes", ""
@@ -142,16 +193,20 @@ def _cp(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
     if isinstance(plan.cp, int) and plan.cp in works:
         return plan.cp
     if isinstance(plan.cp, int):
-        cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide the world size, {world}"
+        cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide {_world(plan, world)}"
         otherwise = more(plan.cp * tp)
     else:
         cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
     raise PlanError(f"cp={plan.cp!r} {cause}. Use cp={_either(works)}, or {otherwise}.")
 
 
+def _world(plan: Plan, ranks: int) -> str:
+    return f"the world size{f' over pp={plan.pp}' * (plan.pp != 1)}, {ranks}"
+
+
 def call_ranks(plan: Plan) -> int:
     """How many ranks compute one call together, under a resolved plan."""
-    return settled(plan.tp) * settled(plan.cp)
+    return settled(plan.tp) * settled(plan.cp) * settled(plan.pp)
 
 
 def _shard(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
@@ -160,7 +215,7 @@ def _shard(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
     if world % (plan.shard * tp):
         times = f" times tp={tp}" * (tp > 1)
         raise PlanError(
-            f"shard={plan.shard}{times} does not divide the world size, {world}. Use "
+            f"shard={plan.shard}{times} does not divide {_world(plan, world)}. Use "
             f"shard={_either(divisors(world // tp))}, or {more(plan.shard * tp)}."
         )
     return plan.shard

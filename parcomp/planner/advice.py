@@ -68,8 +68,9 @@ def _remedies(study: Study, asked: Plan, outcome: Outcome) -> Iterator[Iterable[
     plan, machine = outcome.plan, study.machine
     fixed = [field for field in _TUNED if getattr(asked, field) != "auto" and field != "collectives"]
     yield [*({field: "auto"} for field in fixed), *[dict.fromkeys(fixed, "auto")] * (len(fixed) > 1)]
-    tp, shard = settled(plan.tp), settled(plan.shard)
-    yield ({"shard": n} for n in divisors(machine.world // tp) if n > shard and asked.shard != "auto")
+    tp, shard, pp = settled(plan.tp), settled(plan.shard), settled(plan.pp)
+    yield [{"microbatches": "auto"}] * (pp > 1 and asked.microbatches != "auto")
+    yield ({"shard": n} for n in divisors(machine.world // (tp * pp)) if n > shard and asked.shard != "auto")
     yield _smaller_batches(outcome)
     needed = zip(
         ("memory", "host_memory"), (outcome.placed.memory.peak, outcome.placed.memory.host_peak), strict=True

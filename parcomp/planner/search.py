@@ -32,25 +32,29 @@ LONG_SHARE, _SHORT_SHARE = 4096, 256
 def search(
     study: Study, asked: Plan, progress: Progress | None = None, batches: bool = False
 ) -> list[Outcome]:
-    """An outcome for each tp, cp, batch and shard that could lead. Those that fit come first, the fastest
-    leading, and then the nearest misses. With `batches`, a batch that nothing fixes is searched too.
+    """An outcome for each pp, tp, cp, batch and shard that could lead. Those that fit come first, the
+    fastest leading, and then the nearest misses. With `batches`, a batch that nothing fixes is searched too.
     """
     outcomes: list[Outcome] = []
     refusals: list[PlanError] = []
     count = 0
-    for tier, degrees in enumerate(_cp_tiers(study, asked)):
+    for pp, (tier, degrees) in itertools.product(
+        _pp_degrees(study, asked), enumerate(_cp_tiers(study, asked))
+    ):
         # The shortest shares are only for a plan that no other degree can describe.
-        if any(x.fits for x in outcomes) or (outcomes and tier == 2):
+        if tier and (any(x.fits for x in outcomes) or (outcomes and tier == 2)):
+            continue
+        if _is_past_the_best_pp(outcomes, pp):
             break
-        candidates = list(_candidates(study, asked, degrees, batches, refusals))
+        candidates = list(_candidates(study, replace(asked, pp=pp), degrees, batches, refusals))
         for index, shards in enumerate(candidates, count):
             if progress is not None:
                 progress(index, count + len(candidates))
-            if not _is_past_the_best_cp(outcomes, shards[0]):
+            if not _is_past_the_best_cp(outcomes, shards[0]) and _may_lead(outcomes, shards[0]):
                 try:
                     _price_shards(study, asked, shards, outcomes)
                 except PlanError as error:
-                    if shards[0].cp == 1:
+                    if shards[0].cp == 1 and (pp == 1 or asked.pp != "auto"):
                         raise
                     refusals.append(error)
         count += len(candidates)
@@ -95,6 +99,29 @@ def _without_waiting(outcome: Outcome) -> float:
     )
 
 
+def _pp_degrees(study: Study, asked: Plan) -> tuple[int, ...]:
+    return divisors(study.machine.world) if asked.pp == "auto" else (asked.pp,)
+
+
+def _is_past_the_best_pp(outcomes: list[Outcome], pp: int) -> bool:
+    """Whether a shorter pipeline that fits was already slower than one shorter still, or than none."""
+    speeds: dict[int, float] = {}
+    for x in (x for x in outcomes if x.fits and settled(x.plan.pp) < pp):
+        speeds[settled(x.plan.pp)] = max(speeds.get(settled(x.plan.pp), 0.0), x.tokens_per_s_per_gpu)
+    return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
+
+
+def _may_lead(outcomes: list[Outcome], plan: Plan) -> bool:
+    """Whether a pipeline's idle time is less than what the best plan without one loses to waiting."""
+    others = [x for x in outcomes if x.fits and x.plan.pp == 1]
+    if plan.pp == 1 or not others:
+        return True
+    rows = plan.batch or settled(plan.pp)
+    busy = rows / (rows + (settled(plan.pp) - 1) / plan.interleave)
+    leader = min(others, key=_rank)
+    return busy * _without_waiting(leader) > _WORTH * leader.tokens_per_s_per_gpu
+
+
 def _cp_tiers(study: Study, asked: Plan) -> list[list[int]]:
     """Degrees that leave long shares, short ones, and shorter still."""
     if asked.cp != "auto":
@@ -110,7 +137,11 @@ def _is_past_the_best_cp(outcomes: list[Outcome], plan: Plan) -> bool:
     """Whether, at this tp, a lower cp that fits was already slower than one lower still."""
     speeds: dict[int, float] = {}
     for x in outcomes:
-        if x.fits and x.plan.tp == plan.tp and (cp := settled(x.plan.cp)) < settled(plan.cp):
+        if (
+            x.fits
+            and (x.plan.tp, x.plan.pp) == (plan.tp, plan.pp)
+            and (cp := settled(x.plan.cp)) < settled(plan.cp)
+        ):
             speeds[cp] = max(speeds.get(cp, 0.0), x.tokens_per_s_per_gpu)
     return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
 
@@ -141,18 +172,25 @@ def _candidates(
     for tp, cp in itertools.product(machine.tp_degrees if asked.tp == "auto" else (asked.tp,), cps):
         try:
             widest = machine.resolve(replace(asked, tp=tp, cp=cp), heads=study.heads)
-            shards = divisors(machine.world // tp) if asked.shard == "auto" else (asked.shard,)
+            shards = (
+                divisors(machine.world // (tp * settled(widest.pp)))
+                if asked.shard == "auto"
+                else (asked.shard,)
+            )
             shards = tuple(n for n in shards if asked.collectives != "hierarchical" or _tiles(study, n, tp))
             study.storage(widest)
         except PlanError as error:
             refusals.append(error)
             continue
+        widest = replace(widest, microbatches=asked.microbatches)
         for sizes in _sizes(asked, widest, batches):
             yield [replace(widest, shard=shard, **sizes) for shard in shards or (widest.shard,)]
 
 
 def _sizes(asked: Plan, resolved: Plan, batches: bool) -> Iterator[dict[str, Any]]:
-    if asked.batch is None and asked.global_tokens is not None and asked.accumulate == 1:
+    if resolved.pp != 1:  # The more rows a call has, the less of it is idle.
+        yield {"batch": _LARGEST_BATCH} if resolved.batch is None and batches else {}
+    elif asked.batch is None and asked.global_tokens is not None and asked.accumulate == 1:
         rows = settled(resolved.batch)
         yield from ({"batch": batch, "accumulate": rows // batch} for batch in reversed(divisors(rows)))
     elif resolved.batch is None and batches:
@@ -171,16 +209,34 @@ def _tiles(study: Study, shard: int, tp: int, on_two_levels: bool = False) -> bo
 def _state_fits(study: Study, asked: Plan, plan: Plan) -> bool:
     leanest = replace(plan, gradient_buffers=1) if asked.gradient_buffers == "auto" else plan
     needs = resident(study.storage(plan), leanest)
-    return all(x.total() <= budget for x, budget in zip(needs, study.machine.budgets(plan), strict=True))
+    return all(
+        x.total() / settled(plan.pp) <= budget
+        for x, budget in zip(needs, study.machine.budgets(plan), strict=True)
+    )
 
 
 def _first_guess(study: Study, asked: Plan, plan: Plan) -> Outcome:
-    outcome = study.price(plan)
-    if not outcome.fits and asked.gradient_buffers == "auto" and plan.shard != 1:
+    outcome = study.price(plan) if plan.pp == 1 else _pipeline_guess(study, asked, plan)
+    if not outcome.fits and asked.gradient_buffers == "auto" and plan.shard != 1 and plan.pp == 1:
         outcome = study.price(replace(plan, gradient_buffers=1))
     has_levels = _tiles(study, settled(plan.shard), settled(plan.tp), on_two_levels=True)
     if outcome.fits and asked.collectives == "auto" and has_levels:
         outcome = _faster(study, outcome, 1.0, collectives="hierarchical")
+    return outcome
+
+
+def _pipeline_guess(study: Study, asked: Plan, plan: Plan) -> Outcome:
+    """From microbatches of one row, to larger ones while they are faster."""
+    counts = (
+        divisors(plan.batch)[::-1] if plan.batch and asked.microbatches == "auto" else (plan.microbatches,)
+    )
+    outcome = study.price(plan := replace(plan, microbatches=counts[0]))
+    if not outcome.fits and asked.keep_gathered == "auto":
+        outcome = study.price(replace(plan, keep_gathered=0))
+    for count in counts[1:] if outcome.fits else ():
+        if (larger := _faster(study, outcome, _WORTH, microbatches=count)) is outcome:
+            break
+        outcome = larger
     return outcome
 
 
@@ -191,7 +247,7 @@ def _tuned(study: Study, asked: Plan, outcome: Outcome) -> Outcome:
         return _without_waiting(outcome) > _WORTH * outcome.tokens_per_s_per_gpu
 
     layers = len(outcome.placed.program.storage.layers)
-    if asked.keep_gathered == "auto" and waits():
+    if asked.keep_gathered == "auto" and not outcome.plan.keep_gathered and waits():
         for count in sorted({-(-layers // parts) for parts in (8, 4, 2, 1)}):
             tried = study.price(replace(outcome.plan, keep_gathered=count))
             if not tried.fits or tried.tokens_per_s_per_gpu < outcome.tokens_per_s_per_gpu:

@@ -12,6 +12,8 @@ from torch import nn
 
 from parcomp import pipeline
 from parcomp.cache.traces import pricing
+from parcomp.codegen.module import emit
+from parcomp.codegen.stages import emit_stages
 from parcomp.cost.estimate import Estimate, Timeline
 from parcomp.cost.job import Job
 from parcomp.cost.memory import track
@@ -21,10 +23,16 @@ from parcomp.example import Arguments, Example, fitted, resized, trace_example
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Domain
+from parcomp.ir.stages import Microbatches, Staged
 from parcomp.passes.context import check_sequence
 from parcomp.passes.partition import attention_heads, mark_edges, pins
+from parcomp.passes.schedule import schedule
+from parcomp.passes.stages.cut import part
+from parcomp.passes.stages.microbatches import split_batch
 from parcomp.placement.mix import Placed, Placements
+from parcomp.placement.pipelined import Pipelined, price_pipeline
 from parcomp.placement.replay import with_graphs
+from parcomp.placement.stages import staged
 from parcomp.plan import Plan
 from parcomp.plan.machine import Machine
 from parcomp.plan.resolution import call_ranks, settled
@@ -45,6 +53,17 @@ class Outcome:
     placed: Placed
     call: Call  # at the sizes that were priced; only its shapes mean anything
     simulated: Timeline | None  # where placement needed it
+    pipelined: Pipelined | None = None  # `job` and `placed` are then those of one place in it
+
+    @property
+    def place(self) -> int:
+        return self.job.in_flight.place if self.job.in_flight else 0
+
+    def at(self, place: int) -> "Outcome":
+        """As another place in the pipeline has it, if there is one."""
+        if (pipelined := self.pipelined) is None:
+            return self
+        return replace(self, job=pipelined.pieces.at(place, pipelined.job), placed=pipelined.places[place])
 
     @property
     def plan(self) -> Plan:
@@ -56,7 +75,14 @@ class Outcome:
 
     @cached_property
     def timeline(self) -> Timeline:
+        if self.pipelined:
+            return self.pipelined.timeline(self.place)
         return self.simulated or simulate(self.placed.schedule, self.job)
+
+    @property
+    def storage(self) -> Storage:
+        """Of the whole model."""
+        return (self.pipelined.pieces if self.pipelined else self.placed).program.storage
 
     @property
     def estimate(self) -> Estimate:
@@ -88,11 +114,12 @@ class _Derived(NamedTuple):
     example: Example
     program: Program  # of the first tensor-parallel rank
     domain: Domain
+    batches: Microbatches | None  # in a pipeline, whose body the program is
 
 
-def _splitting(plan: Plan) -> tuple[int, int, str]:
+def _splitting(plan: Plan) -> tuple[int, int, str, bool]:
     """The fields that the passes up to differentiation read, beyond those that the trace depends on."""
-    return settled(plan.tp), settled(plan.cp), plan.cp_attention if plan.cp != 1 else "auto"
+    return settled(plan.tp), settled(plan.cp), plan.cp_attention if plan.cp != 1 else "auto", plan.pp != 1
 
 
 class Study:
@@ -104,7 +131,7 @@ class Study:
     def __init__(self, model: nn.Module, example: Example, machine: Machine) -> None:
         self.model, self.example, self.machine = model, example, machine
         self.heads = attention_heads(example.trace)
-        self._derived: dict[tuple[int, int, str], list[_Derived]] = {}
+        self._derived: dict[tuple[int, int, str, bool], list[_Derived]] = {}
         self._first: dict[int, _Derived] = {}  # for each tp, the one that settled how weights are split
         self._storages: dict[tuple[int, int], Storage] = {}
         self._placements: dict[tuple[str, Machine], Placements] = {}
@@ -154,8 +181,14 @@ class Study:
             call = resized(self.example, plan.batch, plan.seq_len)
             found = self._derive(plan)
             program = replace(found.program, storage=self._storage(plan))
-            machine.resolve(plan, layers=len(program.storage.layers))
+            plan = machine.resolve(plan, layers=len(program.storage.layers))
             job = Job(plan, machine.cluster, machine.world, found.domain.sizes(call.shapes))
+            if found.batches is not None:
+                pipelined = price_pipeline(staged(found.batches, program, job), job, machine.budgets(plan))
+                self._outcomes[key] = Outcome(job, pipelined.places[0], call, None, pipelined).at(
+                    pipelined.fullest
+                )
+                return self._outcomes[key]
             if (common := (repr(replace(plan, collectives="auto")), machine)) not in self._placements:
                 self._placements[common] = Placements(program, job, machine.budgets(plan))
             placed, timeline = self._placements[common].best(job)
@@ -177,12 +210,30 @@ class Study:
 
     def schedule(self, outcome: Outcome, watch: pipeline.Watch | None = None) -> Schedule:
         """An outcome taken through all the passes and checked, as `compile` takes it."""
-        found, storage = self._derive(outcome.plan), outcome.placed.program.storage
+        if outcome.pipelined:
+            stages = self.stages(outcome, outcome.place, watch)
+            return schedule(part(stages.program, list(stages.schedules)), outcome.plan)
+        found, storage = self._derive(outcome.plan), outcome.storage
         with compiling(_CPU):
             program = pipeline.derive(found.example.trace, storage, outcome.plan, watch) if watch else None
         program = program or replace(found.program, storage=storage)
         finished = pipeline.finish(program, outcome.plan, outcome.placed.recipe, watch)
         return replace(finished, replayed=outcome.placed.schedule.replayed)
+
+    def stages(self, outcome: Outcome, place: int, watch: pipeline.Watch | None = None) -> Staged:
+        """The same for one place in an outcome's pipeline."""
+        assert outcome.pipelined is not None
+        plan, pieces = outcome.plan, outcome.pipelined.pieces
+        with compiling(_CPU):
+            program = pipeline.derive(pieces.batches.body, outcome.storage, plan, watch) if watch else None
+        recipe = outcome.pipelined.places[place].recipe
+        return pipeline.finish_stages(pieces.batches, program or pieces.program, plan, place, recipe, watch)
+
+    def source(self, outcome: Outcome, title: str, device_type: str) -> str:
+        """The module that rank 0 would run."""
+        if outcome.pipelined:
+            return emit_stages(self.stages(outcome, 0), title, device_type)
+        return emit(self.schedule(outcome), title, device_type)
 
     def _storage(self, plan: Plan) -> Storage:
         key = tp, shard = settled(plan.tp), settled(plan.shard)
@@ -209,8 +260,10 @@ class Study:
                 storage = (
                     first.program.storage if first else pipeline.store(self.model, example.trace, plan, 0)
                 )
-                program = pipeline.derive(example.trace, storage, plan)
-                found = _Derived(example, program, example.trace.symbols.domain(example.call.shapes))
+                batches = split_batch(example.trace, settled(plan.tp)) if plan.pp != 1 else None
+                program = pipeline.derive(batches.body if batches else example.trace, storage, plan)
+                domain = example.trace.symbols.domain(example.call.shapes)
+                found = _Derived(example, program, domain, batches)
                 # The passes can assume more than the trace did, such as that a small call stays small.
                 if found.domain.holds(call.shapes):
                     break

@@ -6,6 +6,7 @@ from torch import nn
 
 from parcomp.example import Arguments
 from parcomp.plan import Plan
+from parcomp.plan.budgets import spelled_size
 from parcomp.plan.resolution import call_ranks, settled
 from parcomp.planner.advice import advise
 from parcomp.planner.study import Outcome
@@ -55,6 +56,7 @@ def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> R
         exposed_comm_s=timeline.exposed_comm_s,
         slowdown_s=calls * timeline.slowdown_s,
         launch_s=calls * timeline.issuing_s,
+        bubble_s=calls * timeline.bubble_s,
         optimizer_s=timeline.optimizer_s,
         cuda_graph_layers=len(outcome.placed.schedule.replayed),
         tokens_per_step=outcome.tokens * calls * job.world // call_ranks(plan),
@@ -66,8 +68,21 @@ def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> R
         weights=_weights(inquiry.model, outcome),
         tensor_parallelism=program.report,
         context_parallelism=program.context,
+        pipeline_parallelism=_pipeline(outcome),
         advice=_advice(inquiry, outcome) if with_advice else (),
         notes=inquiry.notes,
+    )
+
+
+def _pipeline(outcome: Outcome) -> tuple[str, ...]:
+    if (pipelined := outcome.pipelined) is None:
+        return ()
+    pieces, peaks = pipelined.pieces, (spelled_size(x.memory.peak) for x in pipelined.places)
+    return (
+        *pieces.batches.account(pieces.program),
+        f"Microbatches in a call: {outcome.timeline.microbatches}.",
+        f"The ranks' peaks, from the first stage on, are {', '.join(peaks)}.",
+        f"Memory, time and communication are shown for the ranks of stage {outcome.place}.",
     )
 
 
@@ -81,7 +96,7 @@ def _inputs(outcome: Outcome) -> dict[str, tuple[int, ...]]:
 
 def _weights(model: nn.Module, outcome: Outcome) -> tuple[Weight, ...]:
     """In the model's order."""
-    shard, storage = settled(outcome.plan.shard), outcome.placed.program.storage
+    shard, storage = settled(outcome.plan.shard), outcome.storage
     usual = "bf16" if storage.fp8 else outcome.plan.precision
     found = {
         slot.name: Weight(
@@ -91,7 +106,7 @@ def _weights(model: nn.Module, outcome: Outcome) -> tuple[Weight, ...]:
             tp_dim=slot.split.dim if slot.split else None,
             tp_shape=slot.shape,
             shard=shard,
-            replicas=outcome.job.world // (shard * storage.tp),
+            replicas=outcome.job.world // (shard * storage.tp * storage.pp),
             precision=usual if slot.fp8.scale is None else "fp8",
             gathered_in="fp8" if slot.fp8.is_gathered else usual,
             reason=slot.fp8.reason or None,

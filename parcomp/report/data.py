@@ -23,8 +23,10 @@ class Buffer:
 class Collective:
     """Equal collectives, or equal copies to or from the host."""
 
-    operation: str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "offload" or "reload"
-    group: str  # "shard", "replicas", "tp", "cp" or "host"
+    operation: (
+        str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
+    )
+    group: str  # "shard", "replicas", "tp", "cp", "pp" or "host"
     phase: str  # "forward" or "backward"
     subject: str
     count: int  # in a step
@@ -108,11 +110,12 @@ class Report:
     buffers: tuple[Buffer, ...]  # the largest first
 
     step_s: float
-    # These five make up a step.
+    # These six make up a step.
     compute_s: float
     exposed_comm_s: float
     slowdown_s: float
     launch_s: float
+    bubble_s: float = 0.0
     optimizer_s: float
     cuda_graph_layers: int
     tokens_per_step: int  # of the whole job
@@ -125,6 +128,7 @@ class Report:
     weights: tuple[Weight, ...]
     tensor_parallelism: tuple[str, ...]
     context_parallelism: tuple[str, ...] = ()
+    pipeline_parallelism: tuple[str, ...] = ()
     advice: tuple[Suggestion, ...]
     notes: tuple[str, ...]
 

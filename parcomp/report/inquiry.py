@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from parcomp.api import check_arguments
-from parcomp.codegen.module import emit
 from parcomp.dispatch import check_limits
 from parcomp.errors import ParcompError
 from parcomp.example import Arguments
@@ -48,7 +47,7 @@ class Inquiry:
 
     def code(self) -> str:
         """The module that rank 0 would run on a GPU."""
-        return emit(self.study.schedule(self.outcome), self.title, "cuda")
+        return self.study.source(self.outcome, self.title, "cuda")
 
     def ranking(self, progress: Progress | None = None) -> list[Outcome]:
         """The plans that fit, the fastest first, or else the nearest misses."""

@@ -8,7 +8,8 @@ from parcomp.report.data import Report
 from parcomp.report.page import Page, many, rate, seconds
 from parcomp.report.text import USUAL, choices, hardware, subject, verdict, write_advice, write_notes
 
-_COLUMNS = ("shard", "tp", "cp", "batch", "accumulate")
+_COLUMNS = ("shard", "tp", "cp", "pp", "batch", "accumulate")
+_RARE = ("cp", "pp")  # shown only where a plan has them
 _TUNED = {"K": "keep_gathered", "P": "prefetch", "G": "gradient_buffers"}
 _LEGEND = {"R": "recomputes to fit", "O": "offloads activations", "H": "hierarchical collectives"} | _TUNED
 
@@ -21,7 +22,9 @@ def ranking_text(reports: Sequence[Report], found: int) -> str:
         page.heading(f"The fastest of {many(found, 'plan')} that fit{'s' * (found == 1)}, as predicted")
     else:
         page.heading("No plan fits. These come nearest")
-    columns = [name for name in _COLUMNS if name != "cp" or any(x.plan.cp != 1 for x in reports)]
+    columns = [
+        name for name in _COLUMNS if name not in _RARE or any(getattr(x.plan, name) != 1 for x in reports)
+    ]
     rows = [("", *columns, "memory", "step", "tok/s/GPU", "MFU", "")]
     for place, x in enumerate(reports, 1):
         degrees = (str(getattr(x.plan, field) or "-") for field in columns)

@@ -20,7 +20,7 @@ PLACED = {"keep": "kept", "recompute": "recomputed", "offload": "offloaded"}
 
 def report_text(report: Report) -> str:
     page = Page()
-    sections = _summary, write_advice, _memory, _time, _collectives, _context, _activations, _weights, _fp8
+    sections = _summary, write_advice, _memory, _time, _collectives, _axes, _activations, _weights, _fp8
     for section in sections:
         section(page, report)
     return str(page)
@@ -120,6 +120,7 @@ def _time(page: Page, report: Report) -> None:
         "exposed communication": report.exposed_comm_s,
         "slowed by overlap": report.slowdown_s,
         "waiting for launches": report.launch_s,
+        **({"waiting for other stages": report.bubble_s} if report.plan.pp != 1 else {}),
         "optimizer": report.optimizer_s,
     }
     _shares(page, {name: (seconds(n), n) for name, n in parts.items()})
@@ -149,11 +150,12 @@ def _collectives(page: Page, report: Report) -> None:
     page.table("<~>>>>", rows, indent=4)
 
 
-def _context(page: Page, report: Report) -> None:
-    if report.context_parallelism:
-        page.heading("Context parallelism")
-    for line in report.context_parallelism:
-        page.line(line)
+def _axes(page: Page, report: Report) -> None:
+    for axis, lines in (("Context", report.context_parallelism), ("Pipeline", report.pipeline_parallelism)):
+        if lines:
+            page.heading(f"{axis} parallelism")
+        for line in lines:
+            page.line(line)
 
 
 def group_name(collective: Collective) -> str:
@@ -220,7 +222,8 @@ def _weights(page: Page, report: Report) -> None:
         return
     first, tp = report.weights[0], report.plan.tp
     page.heading("Parameters")
-    ways = [f"split over {tp} tp ranks as below"] * (tp != 1)
+    ways = [f"dealt out to {report.plan.pp} pp ranks"] * (report.plan.pp != 1)
+    ways += [f"split over {tp} tp ranks as below"] * (tp != 1)
     ways += [f"sharded over {first.shard} ranks, each layer as one flat buffer"] * (first.shard > 1)
     ways += [f"replicated {first.replicas} times"] * (first.replicas > 1)
     page.line(f"They are {', then '.join(ways) or 'whole on the one rank'}.")

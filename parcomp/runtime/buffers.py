@@ -52,7 +52,8 @@ def gathered_sizes(unit: Unit, plan: Plan) -> tuple[int, int]:
 
 def layers_in_turn(storage: Storage, plan: Plan) -> list[int]:
     """The layers that share the weight buffers. The others stay gathered, in memory of their own."""
-    assert isinstance(plan.keep_gathered, int)
+    if plan.keep_gathered == "auto":  # A pipeline's, until the model's layers are counted.
+        return []
     return storage.layers[: max(0, len(storage.layers) - plan.keep_gathered)]
 
 
@@ -63,9 +64,10 @@ def weight_buffers(storage: Storage, plan: Plan) -> Buffers:
 
 
 def gradient_buffers(storage: Storage, plan: Plan) -> Buffers:
-    """There are none without sharding, where each gradient gets memory of its own."""
+    """There are none without sharding or in a pipeline, where each gradient gets memory of its own."""
     assert isinstance(plan.gradient_buffers, int)
-    sizes = [u.trained.size for u in storage.units if u.is_layer and u.trained.size and plan.shard != 1]
+    are_shared = plan.shard != 1 and plan.pp == 1
+    sizes = [u.trained.size for u in storage.units if u.is_layer and u.trained.size and are_shared]
     return Buffers(min(plan.gradient_buffers, len(sizes)), max(sizes, default=0), DTYPES[plan.reduce])
 
 

@@ -10,7 +10,7 @@ import torch
 
 from parcomp.errors import ParcompError
 from parcomp.runtime.context import Context
-from parcomp.runtime.draws import shared_draws
+from parcomp.runtime.draws import mix, shared_draws
 from parcomp.runtime.exchange import Channel, Exchange
 from parcomp.runtime.gradients import Gradients
 from parcomp.runtime.offload import Offload
@@ -20,6 +20,11 @@ from parcomp.runtime.sameness import Comparison, Shared
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.weights import Weights
 from parcomp.torch_private import is_profiling, will_engine_execute
+
+ONE_LOSS = (
+    "Compute the same loss from the model's outputs on ranks with one data_rank. The gradients that this "
+    "backward left are wrong."
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def run(
 
 
 @contextmanager
-def _running(shards: Shards) -> Iterator[None]:
+def running(shards: Shards) -> Iterator[None]:
     device = shards.device
     with (
         torch.cuda.device(device if device.type == "cuda" else -1),
@@ -73,7 +78,7 @@ def _running(shards: Shards) -> Iterator[None]:
             shards.join()
 
 
-def _exchanges(shards: Shards) -> list[Channel]:
+def channels(shards: Shards) -> list[Channel]:
     """What generated code takes as `tp` and `cp`, if it does."""
     return [
         kind(shards) for kind, ranks in ((Exchange, shards.mesh.tp), (Context, shards.mesh.cp)) if ranks > 1
@@ -86,7 +91,7 @@ def _host(program: Executable, shards: Shards) -> list[Offload]:
 
 
 @contextmanager
-def _closing(host: list[Offload], is_last: bool) -> Iterator[None]:
+def closing(host: list[Offload], is_last: bool) -> Iterator[None]:
     """Gives a call's host memory back at once where it raises, since a traceback can live long."""
     try:
         yield
@@ -98,7 +103,7 @@ def _closing(host: list[Offload], is_last: bool) -> Iterator[None]:
             offload.close()
 
 
-def _agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
+def agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]) -> Callable[..., int]:
     """Checks that the ranks which share this call were given the same. Returns the source of its seeds."""
     if shared is None:
         return shards.draw
@@ -107,7 +112,8 @@ def _agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor]
         "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
         "model.data_rank and not by the process's rank."
     )
-    return shared_draws(seed, shards.mesh.tp_rank, shards.mesh.cp_rank)
+    mesh = shards.mesh
+    return shared_draws(mix(seed, mesh.pp_rank) if mesh.pp_rank else seed, mesh.tp_rank, mesh.cp_rank)
 
 
 def _forward(
@@ -121,10 +127,10 @@ def _forward(
 ) -> tuple[list[torch.Tensor], dict[int, list[Any]]]:
     # Backward, and any recomputation in it, must see an updated buffer as this call found it.
     found = [tensor.clone() if i in program.updated else tensor for i, tensor in enumerate(inputs)]
-    with _closing(host, is_last=False), _running(shards):
-        draw, groups = _agree(program.shared, shards, inputs), _exchanges(shards)
+    with closing(host, is_last=False), running(shards):
+        draw, groups = agree(program.shared, shards, inputs), channels(shards)
         arguments = weights, *host, *groups, draw, *found, *sizes
-        results, saved = _drive(program.forward, program.forward_spans, playback, *arguments)
+        results, saved = drive(program.forward, program.forward_spans, playback, *arguments)
     count = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[count:], strict=True):
         inputs[index].copy_(value)
@@ -132,7 +138,7 @@ def _forward(
     return [_owned(output, playback).detach() for output in results[:count]], saved
 
 
-def _drive(
+def drive(
     driver: Callable[..., Any], spans: Sequence[str], playback: Playback | None, *arguments: Any
 ) -> Any:
     """Runs the generated `forward` or `backward`. Graphs and a profiler's names take its steps' places."""
@@ -148,11 +154,11 @@ def _owned(tensor: torch.Tensor, playback: Playback | None) -> torch.Tensor:
     return tensor.clone() if playback and playback.recording.holds(tensor) else tensor
 
 
-def _versions(saved: dict[int, list[Any]]) -> list[int]:
+def versions_of(saved: dict[int, list[Any]]) -> list[int]:
     return [x._version for values in saved.values() for x in values if isinstance(x, torch.Tensor)]
 
 
-def _weight_versions(shards: Shards) -> list[int]:
+def weight_versions_of(shards: Shards) -> list[int]:
     return [part._version for flats in shards.slices for part in flats]
 
 
@@ -163,7 +169,7 @@ class _Call(torch.autograd.Function):
         ctx.call = program, shards, sizes
         weights, host = Weights(shards, playback and playback.recording), _host(program, shards)
         outputs, saved = _forward(program, shards, weights, host, tensors[1 : 1 + count], sizes, playback)
-        ctx.pending = playback, weights, host, saved, _versions(saved), _weight_versions(shards)
+        ctx.pending = playback, weights, host, saved, versions_of(saved), weight_versions_of(shards)
         ctx.types = [(output.shape, output.dtype) for output in outputs]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -174,7 +180,7 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Any:
         program, shards, sizes = ctx.call
-        _check_backward(ctx, shards)
+        check_backward(ctx, shards)
         playback, weights, host, saved, _, _ = ctx.pending
         ctx.pending = None
 
@@ -187,25 +193,22 @@ class _Call(torch.autograd.Function):
             for grad, (shape, dtype), wanted in zip(upstream, ctx.types, program.differentiable, strict=True)
             if wanted
         ]
-        grads, groups = Gradients(shards, parameters, playback and playback.recording), _exchanges(shards)
-        with _closing(host, is_last=True), _running(shards):
+        grads, groups = Gradients(shards, parameters, playback and playback.recording), channels(shards)
+        with closing(host, is_last=True), running(shards):
             sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
             comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
             arguments = weights, *host, *groups, grads, saved, *cotangents, *sizes
-            input_grads = _drive(backward, program.backward_spans, playback, *arguments)
+            input_grads = drive(backward, program.backward_spans, playback, *arguments)
         shards.unsynced = not shards.syncing
         if comparison:  # Read only now, so that the GPU is never left waiting for the host.
-            comparison.finish(
-                "Compute the same loss from the model's outputs on ranks with one data_rank. The gradients "
-                "that this backward left are wrong."
-            )
+            comparison.finish(ONE_LOSS)
         results: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index in inputs:
             results[2 + index] = _owned(input_grads[index], playback)
         return tuple(results)
 
 
-def _check_backward(ctx: Any, shards: Shards) -> None:
+def check_backward(ctx: Any, shards: Shards) -> None:
     if ctx.pending is None:
         raise ParcompError(
             "backward has already run through this call, and freed what it saved. "
@@ -219,11 +222,11 @@ def _check_backward(ctx: Any, shards: Shards) -> None:
             "reduces gradients straight into .grad. Call backward() and read .grad."
         )
     *_, saved, versions, weight_versions = ctx.pending
-    if _weight_versions(shards) != weight_versions:
+    if weight_versions_of(shards) != weight_versions:
         raise ParcompError(
             "the parameters changed between this call and its backward. Run backward before optimizer.step()."
         )
-    if _versions(saved) != versions:
+    if versions_of(saved) != versions:
         raise ParcompError(
             "an input, output or buffer that backward needs was changed in place after the call. "
             "Change a clone of it."

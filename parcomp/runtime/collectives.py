@@ -3,7 +3,7 @@
 Each runs on the current stream. A group of None is this rank alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from parcomp.runtime.waits import timed
 
 Group = dist.ProcessGroup | None
+Parcel = tuple[int, torch.Tensor]  # a rank of the group, and a dense tensor
 
 _VISITING_BYTES = 2**25
 
@@ -79,10 +80,27 @@ def all_reduce_sum_on(device: torch.device | None, flat: torch.Tensor, group: di
 
 
 @timed
-def broadcast_from_first(tensor: torch.Tensor, group: Group) -> None:
+def broadcast_from_first(tensor: torch.Tensor, group: Group, first: int = 0) -> None:
     if group is not None:
-        # As bytes, since no back end carries every dtype that a buffer can have.
-        dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=0)
+        dist.broadcast(_as_bytes(tensor), group=group, group_src=first)
+
+
+@timed
+def send_and_receive(sent: Sequence[Parcel], received: Sequence[Parcel], group: dist.ProcessGroup) -> None:
+    """All at once, so that two ranks may each send to the other. Both list a pair's tensors in one order."""
+    operations = [
+        dist.P2POp(operation, _as_bytes(tensor), dist.get_global_rank(group, peer), group)
+        for operation, parcels in ((dist.isend, sent), (dist.irecv, received))
+        for peer, tensor in parcels
+        if tensor.numel()
+    ]
+    for work in dist.batch_isend_irecv(operations) if operations else ():
+        work.wait()
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """No back end carries every dtype."""
+    return tensor.view(-1).view(torch.uint8)
 
 
 def _reduce_scatter() -> Callable[..., object]:

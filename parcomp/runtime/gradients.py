@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from parcomp.errors import ParcompError
+from parcomp.plan.resolution import settled
 from parcomp.runtime import collectives, copies
 from parcomp.runtime.buffers import MASTER_DTYPE
 from parcomp.runtime.profiling import span
@@ -50,6 +51,36 @@ class Gradients:
             self._whole[unit] = torch.empty(size, dtype=shards.reduce_dtype, device=shards.device)
         for start, stop in zero:
             self._whole[unit][start:stop].zero_()
+
+    def reduce_held(self, held: dict[int, torch.Tensor]) -> None:
+        """Ends a pipeline's backward. `held` has the whole gradient of each of this rank's units, in fp32."""
+        shards, mesh = self._shards, self._shards.mesh
+        holders = [shards.storage.holders(unit) for unit in range(len(shards.trained))]
+        tied = [unit for unit, places in enumerate(holders) if len(places) > 1 and mesh.pp_rank in places]
+        # Like copies under tp: what a later holder has is an addend, until all are summed last.
+        for local in (x for unit in tied if mesh.pp_rank != holders[unit][0] for x in self._locals(unit)):
+            local.zero_()
+        for unit in reversed(range(len(shards.trained))):
+            if unit in held:
+                while len(self._in_flight) >= settled(shards.plan.gradient_buffers):
+                    self.wait(next(iter(self._in_flight)))
+                self._whole[unit] = held.pop(unit).to(shards.reduce_dtype)
+                self.reduce(unit)
+                continue
+            for piece in shards.trained[unit]:
+                if self._local(piece) is None and self._is_reached(piece.name):
+                    piece.parameter.grad = ShardedTensor(shards.new_slice(0), piece.ownership)
+        for unit in list(self._in_flight):
+            self.wait(unit)
+        if shards.on_host:
+            shards.reduce_stream.synchronize()
+        if mesh.tp > 1:
+            self.sum_copies()
+        for unit in tied:
+            group = mesh.tie_groups[holders[unit]]
+            assert group is not None
+            for local in filter(torch.numel, self._locals(unit)):
+                collectives.all_reduce_sum_on(shards.device, local, group)
 
     def reduce(self, unit: int) -> None:
         """Starts averaging a unit's gradient over the data ranks, and adding it to `.grad`."""
@@ -104,6 +135,9 @@ class Gradients:
     def _with_copies(self) -> list[copies.Gradient]:
         pieces = (piece for pieces in self._shards.trained for piece in pieces if piece.copied)
         return [(local, piece.copied) for piece in pieces if (local := self._local(piece)) is not None]
+
+    def _locals(self, unit: int) -> list[torch.Tensor]:
+        return [local for piece in self._shards.trained[unit] if (local := self._local(piece)) is not None]
 
     def _is_reached(self, name: str) -> bool:
         return name in self._reached or name in self._reached_anywhere

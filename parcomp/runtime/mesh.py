@@ -3,7 +3,8 @@
 import atexit
 import os
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -12,13 +13,14 @@ from parcomp.errors import PlanError
 from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.runtime.agreement import together
-from parcomp.runtime.collectives import Group
+from parcomp.runtime.collectives import Group, all_reduce_sum
 from parcomp.runtime.nodes import Tiling, node_size, tiling
 
-CONTEXT = "parcomp_context"  # describes the groups that only context parallelism uses
+CONTEXT = "parcomp_context"  # describes the groups that share a call, beyond tp
+PIPELINE = "parcomp_pipeline"
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
-_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int, str | None], Group]]
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, str | None], Group]]
 _subgroups = weakref.WeakKeyDictionary()
 
 
@@ -34,9 +36,9 @@ class World:
 
 @dataclass(frozen=True)
 class Mesh:
-    """The world as replicas × shard × tp. The busiest groups are the nearest neighbours, inside a node.
+    """The world as pp × replicas × shard × tp. The busiest groups are the nearest neighbours, inside a node.
 
-    For the data it is data ranks × cp × tp, whatever the shard degree.
+    For the data it is pp × data ranks × cp × tp, whatever the shard degree.
     """
 
     world: World
@@ -45,13 +47,26 @@ class Mesh:
     tp_group: Group
     shard_group: Group
     replica_group: Group
-    model_group: Group  # shard × tp: the ranks that hold one model between them
+    model_group: Group  # pp × shard × tp: the ranks that hold one model between them
     # The two levels of the shard group, where its collectives are hierarchical.
     in_node_group: Group = None
     across_nodes_group: Group = None
     cp: int = 1
     cp_group: Group = None
-    call_group: Group = None  # cp × tp: the ranks with one data_rank
+    call_group: Group = None  # pp × cp × tp: the ranks with one data_rank
+    pp: int = 1
+    pp_group: Group = None
+    # For each set of places in the pipeline that tie a unit, this rank's group among them.
+    tie_groups: Mapping[tuple[int, ...], Group] = field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        """The ranks at one place in the pipeline."""
+        return self.world.size // self.pp
+
+    @property
+    def pp_rank(self) -> int:
+        return self.world.rank // self.width
 
     @property
     def tp_rank(self) -> int:
@@ -63,15 +78,21 @@ class Mesh:
 
     @property
     def call_size(self) -> int:
-        return self.cp * self.tp
+        return self.pp * self.cp * self.tp
+
+    @property
+    def call_ranks(self) -> list[int]:
+        """The ranks of the world that have this one's data_rank, in their group's order."""
+        each = self.cp * self.tp
+        return [p * self.width + self.data_rank * each + i for p in range(self.pp) for i in range(each)]
 
     @property
     def call_rank(self) -> int:
-        return self.world.rank % self.call_size
+        return self.call_ranks.index(self.world.rank)
 
     @property
     def data_rank(self) -> int:
-        return self.world.rank // self.call_size
+        return self.world.rank % self.width // (self.cp * self.tp)
 
     @property
     def shard_rank(self) -> int:
@@ -92,24 +113,39 @@ def join_world() -> World:
     return World(dist.get_rank(), size, device, dist.group.WORLD if size > 1 else None)
 
 
-def build_mesh(world: World, plan: Plan) -> Mesh:
-    shard, tp, cp = settled(plan.shard), settled(plan.tp), settled(plan.cp)
+def build_mesh(world: World, plan: Plan, ties: Collection[tuple[int, ...]] = ()) -> Mesh:
+    """`ties` are the sets of places in the pipeline that hold one unit."""
+    shard, tp, cp, pp = map(settled, (plan.shard, plan.tp, plan.cp, plan.pp))
 
-    def group(size: int, stride: int, use: str | None = None) -> Group:
-        """This rank's group of `size` ranks that are `stride` apart."""
+    def among(ranks: torch.Tensor, use: str | None) -> Group:
+        """This rank's, of groups that are the rows."""
+        size = ranks.shape[1]
         if world.group is None or size == 1 or (size == world.size and not use):
             return None if size == 1 else world.group
         known = _subgroups.setdefault(world.group, {})
-        if (key := (size, stride, use)) not in known:
-            ranks = torch.arange(world.size).view(-1, size, stride).transpose(1, 2).reshape(-1, size)
+        if (key := (str(ranks.tolist()), use)) not in known:
             known[key], _ = dist.new_subgroups_by_enumeration(ranks.tolist(), group_desc=use)
         return known[key]
 
-    replicas = world.size // (shard * tp)
-    groups = group(tp, 1), group(shard, tp), group(replicas, shard * tp), group(shard * tp, 1)
+    def group(size: int, stride: int, use: str | None = None) -> Group:
+        """This rank's group of `size` ranks that are `stride` apart."""
+        return among(torch.arange(world.size).view(-1, size, stride).transpose(1, 2).reshape(-1, size), use)
+
+    def along_pipeline(size: int, use: str | None = None, places: Sequence[int] = range(pp)) -> Group:
+        """The same `size` neighbours at each of these places."""
+        ranks = torch.arange(world.size).view(pp, -1, size)[list(places)]
+        return among(ranks.transpose(0, 1).flatten(1), use)
+
+    replicas = world.size // (pp * shard * tp)
+    groups = group(tp, 1), group(shard, tp), group(replicas, shard * tp), along_pipeline(shard * tp)
     # A group's collectives run one at a time, so attention's would queue behind a shard group's gathers.
-    cp_group, call_group = group(cp, tp, CONTEXT), group(cp * tp, 1, CONTEXT if cp > 1 else None)
+    cp_group, call_group = group(cp, tp, CONTEXT), along_pipeline(cp * tp, CONTEXT if cp * pp > 1 else None)
     mesh = Mesh(world, shard, tp, *groups, cp=cp, cp_group=cp_group, call_group=call_group)
+    if pp > 1:
+        mesh = replace(mesh, pp=pp, pp_group=along_pipeline(1, PIPELINE))
+        mesh = replace(mesh, tie_groups={x: along_pipeline(1, places=x) for x in sorted(ties)})
+        # NCCL sets a group up at its first use, in which all of its ranks have to take part.
+        all_reduce_sum(torch.zeros(1, device=world.device), mesh.pp_group)
     if plan.collectives == "hierarchical" and shard > 1:
         tiles = _agreed_tiling(world, plan, shard, tp)
         if tiles.has_two_levels:

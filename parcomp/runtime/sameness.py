@@ -19,6 +19,10 @@ _MOST_SAMPLED = 2**20
 # Floating-point tensors may come from kernels that round differently each time.
 _SLACK = 2**-7
 _EXACT = 2**48  # whole numbers that fp64 holds with room to add
+_UNEVEN = (
+    "the collectives that their uneven parts need. Use a tp that divides the model's heads and widths, or "
+    "keep the uneven module whole with the plan's split."
+)
 
 
 @dataclass(frozen=True)
@@ -56,33 +60,30 @@ class Comparison:
         if self._arrived is not None:
             self._arrived.synchronize()
         mesh, everyone = self._mesh, self._everyone.tolist()
-        base = mesh.world.rank - mesh.call_rank
         for rank, theirs in enumerate(everyone):
             peer, difference = 0, self._difference(everyone[0], theirs, remedy) if rank else None
+            first = rank - rank % (mesh.cp * mesh.tp)  # of its stage
+            if not difference and everyone[first][_PLACES + 1][0] != theirs[_PLACES + 1][0]:
+                peer, difference = first, _UNEVEN
             # Only ranks with the same part of the weights exchange tokens.
-            if not difference and everyone[rank % mesh.tp][-1] != theirs[-1]:
-                peer, difference = rank % mesh.tp, "the tokens that they exchange. Give them the same calls."
+            if not difference and everyone[peer := first + rank % mesh.tp][-1] != theirs[-1]:
+                difference = "the tokens that they exchange. Give them the same calls."
             if difference:
-                degrees = ", ".join(f"{x}={n}" for x, n in (("tp", mesh.tp), ("cp", mesh.cp)) if n > 1)
+                degrees = ", ".join(f"{x}={n}" for x in ("tp", "cp", "pp") if (n := getattr(mesh, x)) > 1)
                 raise ParcompError(
-                    f"ranks {base + peer} and {base + rank} compute one call together ({degrees}), and "
-                    f"differ in {difference}"
+                    f"ranks {mesh.call_ranks[peer]} and {mesh.call_ranks[rank]} compute one call together "
+                    f"({degrees}), and differ in {difference}"
                 )
         return int(everyone[0][_PLACES + 1][1])
 
     def _difference(self, one: list[list[float]], other: list[list[float]], remedy: str) -> str | None:
-        (shapes, trace), (exchanges, _), _ = one[_PLACES:]
+        shapes, trace = one[_PLACES]
         if shapes != other[_PLACES][0]:
             return f"their shapes (this rank has {self._shapes}). {remedy}"
         if trace != other[_PLACES][1]:
             return (
                 "the model's mode, one of its attributes, or an argument that is no tensor. Set these alike "
                 "on ranks with one model.data_rank."
-            )
-        if exchanges != other[_PLACES + 1][0]:
-            return (
-                "the collectives that their uneven parts need. Use a tp that divides the model's heads and "
-                "widths, or keep the uneven module whole with the plan's split."
             )
         pairs = zip(self._names, one[:_PLACES], other, strict=False)
         return next(

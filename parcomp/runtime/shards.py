@@ -26,7 +26,7 @@ from parcomp.runtime.mesh import Mesh
 from parcomp.runtime.pinned import BlockPool, host_empty
 from parcomp.runtime.routes import route_of
 from parcomp.runtime.sharded import Ownership, ShardedTensor
-from parcomp.runtime.storage import Flat, Slot, Storage
+from parcomp.runtime.storage import Slot, Storage
 from parcomp.runtime.streams import SideStream
 
 
@@ -55,28 +55,29 @@ class Shards:
         self.plan, self.device = plan, mesh.world.device
         self.draw = Draws(seed, mesh.data_rank)
         self.route, self.on_host = route_of(mesh), masters_on_host(plan)
+        held = self.held = storage.held_by(mesh.pp_rank)
         self.slices = [
             Flats(
                 self.new_slice(unit.trained.size // mesh.shard).zero_(),
                 torch.zeros(unit.frozen.size // mesh.shard, dtype=compute, device=self.device),
             )
-            for unit in storage.units
+            for unit in held.units
         ]
-        pairs = list(zip(storage.units, self.slices, strict=True))
-        self.trained = [self._cut(unit.trained, flats.trained, True) for unit, flats in pairs]
-        frozen = [self._cut(unit.frozen, flats.frozen, False) for unit, flats in pairs]
+        self.trained = [self._cut(unit, flats.trained, True) for unit, flats in enumerate(self.slices)]
+        frozen = [self._cut(unit, flats.frozen, False) for unit, flats in enumerate(self.slices)]
         self.parameters = {p.name: p.parameter for pieces in self.trained + frozen for p in pieces}
 
-        self.surveyor = Surveyor(storage, self.slices, self.route, mesh)
-        self.weight_buffers = weight_buffers(storage, plan).allocate(self.device)
-        self.gradient_buffers = gradient_buffers(storage, plan).allocate(self.device)
-        staging = staging_buffers(storage, plan).allocate(self.device)
+        self.surveyor = Surveyor(held, self.slices, self.route, mesh)
+        self.weight_buffers = weight_buffers(held, plan).allocate(self.device)
+        self.gradient_buffers = gradient_buffers(held, plan).allocate(self.device)
+        staging = staging_buffers(held, plan).allocate(self.device)
         links: list[Link] = [HostLink(buffer) for buffer in staging] or [Link(), Link()]
         self.gather_link, self.reduce_link = links
         self.host_blocks = BlockPool(self.device)
         streams = [SideStream(self.device, communicates) for communicates in (True, True, True, False)]
         self.gather_stream, self.reduce_stream, self.tensor_stream, self.host_stream = streams
-        self.side_streams = streams + self.route.streams
+        self.relay_stream = SideStream(self.device)
+        self.side_streams = [*streams, *self.route.streams, self.relay_stream]
 
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
@@ -95,8 +96,11 @@ class Shards:
             self.gather_stream.synchronize()
             self.reduce_stream.synchronize()
 
-    def _cut(self, flat: Flat, part: torch.Tensor, trained: bool) -> list[Piece]:
-        ranges, pieces = self.route.ranges(flat.size), []
+    def _cut(self, unit: int, part: torch.Tensor, trained: bool) -> list[Piece]:
+        """Every rank has every parameter, of which it owns nothing if it is another stage's."""
+        flat = self.storage.units[unit].trained if trained else self.storage.units[unit].frozen
+        holders = self.storage.holders(unit)
+        ranges, pieces = self.route.ranges(flat.size) if self.mesh.pp_rank in holders else [], []
         for slot in flat.slots:
             # The slice is its ranges in order, so what it has of a slot is contiguous in it.
             start, stop = (
@@ -104,6 +108,8 @@ class Shards:
                 for edge in (slot.offset, slot.stop)
             )
             ownership, copied = self._own(slot, tuple(_boxes(slot, ranges)))
+            if self.mesh.pp_rank != holders[0]:
+                ownership = replace(ownership, copies=ownership.boxes)
             parameter = nn.Parameter(ShardedTensor(part[start:stop], ownership), requires_grad=trained)
             pieces.append(Piece(slot.name, parameter, ownership, start, stop, copied))
         return pieces

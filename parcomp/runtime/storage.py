@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from parcomp.runtime.cuts import Range, Split
@@ -117,6 +117,22 @@ class Storage:
     tp: int = 1
     tp_rank: int = 0
     fp8: bool = False
+    # In a pipeline: the units that each stage reads. Stage s runs on the ranks with pp_rank s % pp.
+    stages: tuple[tuple[int, ...], ...] = ()
+    pp: int = 1
+
+    def holders(self, unit: int) -> tuple[int, ...]:
+        """The places in the pipeline that keep a unit: several where stages are tied by it."""
+        places = {stage % self.pp for stage, units in enumerate(self.stages) if unit in units}
+        return tuple(sorted(places)) or (0,)
+
+    def held_by(self, pp_rank: int) -> "Storage":
+        """Other places' units keep their numbers, and are empty."""
+        units = (
+            unit if pp_rank in self.holders(index) else Unit(unit.name, Flat(), Flat(), False)
+            for index, unit in enumerate(self.units)
+        )
+        return replace(self, units=tuple(units)) if self.stages else self
 
     def slots(self) -> Iterator[tuple[int, bool, Slot]]:
         """Every parameter as (index of its unit, whether it is trained, its slot)."""

@@ -12,6 +12,7 @@ from torch import nn
 from parcomp.errors import ParcompError, PlanError
 from parcomp.passes.arrange import arrange
 from parcomp.plan import Plan, resolve
+from parcomp.plan.resolution import settled
 from parcomp.verify.cases import make_cases
 from parcomp.verify.launch import launch
 from parcomp.verify.planning import tighten
@@ -121,7 +122,7 @@ def make_job(
 def _shrunk(
     source: Configured, plan: Plan, large: nn.Module, note: Note
 ) -> tuple[Configured, Plan, nn.Module]:
-    config = shrink(source.config)
+    config = shrink(source.config, max(2, settled(plan.pp) * plan.interleave))
     changes = ", ".join(_changes(source.config.to_dict(), config.to_dict()))
     source = replace(source, config=config)
     try:

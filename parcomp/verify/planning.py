@@ -22,6 +22,8 @@ _CHOSEN = (
     "shard",
     "tp",
     "cp",
+    "pp",
+    "microbatches",
     "cp_attention",
     "collectives",
     "keep_gathered",
@@ -40,7 +42,7 @@ def as_planned(source: Source, plan: Plan, ranks: int | None, note: Note) -> tup
     machine = inquiry.study.machine
     if plan.nodes is None and isinstance(plan.shard, int):
         least = math.lcm(plan.shard, 1 if plan.cp == "auto" else plan.cp)
-        least *= 1 if plan.tp == "auto" else plan.tp
+        least *= math.prod(n for n in (plan.tp, plan.pp) if isinstance(n, int))
         machine = replace(machine, world=least) if machine.world % least else machine
     outcome = best(inquiry.study.on(machine), inquiry.asked)
     for text in inquiry.notes:

@@ -50,22 +50,25 @@ _POSITIONS = r"max_(position_embeddings|seq_len|(source|target)_positions)|n_(po
 _RANDOM = r".*(dropout|pdrop|layerdrop|drop_path|drop_rate|jitter|noise).*"
 
 
-def shrink(config: Config) -> Config:
-    """A config for a model of about a million parameters or fewer, with nothing random in its forward."""
+def shrink(config: Config, layers: int = 2) -> Config:
+    """A config for a model of about a million parameters or fewer, with nothing random in its forward.
+
+    It keeps at least so many layers.
+    """
     small = copy.deepcopy(config)
-    _shrink(small, widths={}, tokens={})
+    _shrink(small, widths={}, tokens={}, layers=layers)
     return small
 
 
-def _shrink(config: Any, widths: dict[int, int], tokens: dict[int, int]) -> None:
+def _shrink(config: Any, widths: dict[int, int], tokens: dict[int, int], layers: int) -> None:
     """`widths` and `tokens` say what each hidden size and token id became, so that the parts still fit."""
     fields = vars(config)
     overrides = _take_layer_overrides(config)
     before = dict(fields)
-    kept = _cut_layers(fields, overrides)
+    kept = _cut_layers(fields, overrides, layers)
     _narrow_attention(fields, widths)
     for part in filter(is_config, before.values()):
-        _shrink(part, widths, tokens)
+        _shrink(part, widths, tokens, layers)
     _narrow_the_rest(fields, before, widths)
     _fit_state_space_heads(fields)
     _fit_rotary(fields, before)
@@ -128,8 +131,8 @@ def _like(name: str, value: Any, before: Fields, after: Fields) -> Any:
     return max(value * after[name] // before[name], 1)
 
 
-def _cut_layers(fields: Fields, overrides: dict[int, Fields]) -> list[int]:
-    """Keeps the first layer of each kind, and at least two. Returns the indices that they had."""
+def _cut_layers(fields: Fields, overrides: dict[int, Fields], least: int) -> list[int]:
+    """Keeps the first layer of each kind, and `least` or more. Returns the indices that they had."""
     count = _first(fields, _LAYERS) or len(fields.get("layer_types") or fields.get("layers_block_type") or ())
     lists = {name: value for name, value in fields.items() if isinstance(value, list | tuple) and value}
     per_layer = {name: value for name, value in lists.items() if len(value) == count > 2}
@@ -149,7 +152,7 @@ def _cut_layers(fields: Fields, overrides: dict[int, Fields]) -> list[int]:
         return repr((listed, [i in value for value in indices.values()], ends, overrides.get(i)))
 
     kept = sorted({kind(i): i for i in reversed(range(count))}.values())
-    kept = sorted([*kept, *(i for i in range(count) if i not in kept)][: max(len(kept), 2)])
+    kept = sorted([*kept, *(i for i in range(count) if i not in kept)][: max(len(kept), least)])
     _change(fields, _LAYERS, lambda n: len(kept) if n == count else min(n, 2))
     fields.update({name: type(value)(value[i] for i in kept) for name, value in per_layer.items()})
     fields.update({name: [kept.index(i) for i in value if i in kept] for name, value in indices.items()})

@@ -30,7 +30,7 @@ def choose(graph: Graph, tokens: Tokens) -> dict[Node, Way]:
     def ways(node: Node) -> list[Way]:
         """Equal layers make equal calls, which are proved once."""
         if (key := signature(node)) not in known:
-            known[key] = list(dict.fromkeys(_ways(node, tokens)))
+            known[key] = list(dict.fromkeys(ways_of(node, tokens)))
         return known[key]
 
     calls = [node for node in graph.nodes if node.op == "call_function" and not is_item(node)]
@@ -74,7 +74,7 @@ def _split(node: Node, held: dict[Node, Dim]) -> list[tuple[Node, int]]:
     return [(x, index) for index, x in enumerate(operands(node)) if held.get(x) is not None]
 
 
-def _ways(node: Node, tokens: Tokens) -> Iterator[Way]:
+def ways_of(node: Node, tokens: Tokens) -> Iterator[Way]:
     op, given, results = packet(node), operands(node), list(outputs(node))
     if op is ops.attention:
         # Its other results are no concern of the model's.

@@ -72,7 +72,7 @@ function drawStreams() {
   };
   for (const bar of data.bars) {
     const [lane, [left, right]] = [data.streams.indexOf(bar.stream), extent(bar.start, bar.stop)];
-    const kind = bar.stream === "compute" ? bar.phase : "communication";
+    const kind = bar.stream.startsWith("compute") ? bar.phase : "communication";
     fill(TASK_COLOURS[kind], [left, right], lane);
     const waited = extent(Math.max(bar.start, bar.stop - bar.exposed), bar.stop);
     fill(waited[1] - waited[0] > 3 ? exposed : EXPOSED, waited, lane);

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the batch is cut into microbatches, and the steps into stages."""

@@ -1,0 +1,141 @@
+"""Runs a pipelined program as one node of autograd, between two plain functions.
+
+No gradient is reduced before backward. Data ranks may scale their losses differently, and an average of their
+gradients could not be scaled afterwards.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcomp.errors import ParcompError
+from parcomp.runtime import collectives
+from parcomp.runtime.buffers import layers_in_turn
+from parcomp.runtime.call import ONE_LOSS, agree, check_backward, running, versions_of, weight_versions_of
+from parcomp.runtime.draws import mix
+from parcomp.runtime.gradients import Gradients
+from parcomp.runtime.relay import Relay, Wiring
+from parcomp.runtime.rounds import Backward
+from parcomp.runtime.sameness import Comparison, Shared
+from parcomp.runtime.shards import Shards
+
+
+@dataclass(frozen=True)
+class StagedExecutable:
+    """A generated module, and what the runtime must know to call it. Some fields are as in `Executable`."""
+
+    source: str
+    forward: Callable[..., list[Tensor]]  # what precedes the microbatches
+    after: Callable[..., list[Tensor]]
+    wiring: Wiring
+    count: Callable[[tuple[int, ...]], int]  # of the microbatches, by the call's sizes
+    backward: Backward
+    reached_parameters: tuple[frozenset[str], ...]
+    reached_inputs: tuple[frozenset[int], ...]
+    differentiable: tuple[bool, ...]
+    updated: tuple[int, ...]
+    shared: Shared
+
+
+def run_staged(
+    program: StagedExecutable, shards: Shards, inputs: Sequence[Tensor], sizes: Sequence[int]
+) -> Sequence[Tensor]:
+    with running(shards), torch.no_grad():
+        shared = replace(program.shared, trace=mix(program.shared.trace, program.count(tuple(sizes))))
+        draw = agree(shared, shards, inputs)
+        early = program.forward(*inputs, *sizes)
+    call = program, shards, tuple(sizes), draw, len(inputs) + len(early)
+    if program.backward is Backward.NONE:
+        with torch.no_grad():
+            outputs = _forward(call, [*inputs, *early])[0]
+    else:
+        trained = [piece.parameter for pieces in shards.trained for piece in pieces]
+        anchor = torch.empty(0, device=shards.device, requires_grad=True)
+        outputs = _StagedCall.apply(call, anchor, *inputs, *early, *trained)
+    with running(shards):
+        return program.after(*outputs, *inputs, *sizes)
+
+
+def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Tensor], Relay]:
+    program, shards, sizes, draw, _ = call
+    found = [x.clone() if i in program.updated else x.detach() for i, x in enumerate(tensors)]
+    count, is_inside = program.count(sizes), program.backward is Backward.INSIDE
+    with running(shards):
+        relay = Relay(program.wiring, shards, found, sizes, count, _slots(shards, count, is_inside))
+        ones = {}
+        if is_inside:
+            index = program.differentiable.index(True)
+            dtype = program.wiring.types(*sizes)[program.wiring.results[index].value][1]
+            ones[index] = torch.ones((), dtype=dtype, device=shards.device)
+        relay.run(draw, ones, frozenset(ones))
+        results = relay.results()
+    outputs = len(results) - len(program.updated)
+    for index, value in zip(program.updated, results[outputs:], strict=True):
+        tensors[index].copy_(value)
+    return results[:outputs], relay
+
+
+def _slots(shards: Shards, count: int, is_inside: bool) -> int:
+    """Layers that are gathered for each pass need every rank of their shard group to run as many passes."""
+    mesh, storage = shards.mesh, shards.storage
+    if mesh.shard == 1 or not any(layers_in_turn(storage.held_by(p), shards.plan) for p in range(mesh.pp)):
+        return count
+    found = torch.tensor([count, is_inside, not is_inside], device=shards.device)
+    collectives.all_reduce_max(found, mesh.world.group)
+    most, *kinds = found.tolist()
+    if all(kinds):
+        raise ParcompError(
+            "some data ranks' calls yield just a loss and others' do not, so they would gather layers in "
+            "different orders. Make the same kind of call on all ranks, or set keep_gathered to all layers."
+        )
+    return int(most)
+
+
+class _StagedCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        program, shards, *_, count = call
+        outputs, relay = _forward(call, tensors[1 : 1 + count])
+        saved = dict(enumerate(x for steps in relay.saved.values() for x in steps.values()))
+        ctx.call = program, shards
+        # Only the gradient is kept of a call that has run its backward, and not the gathered weights.
+        kept = relay.held if program.backward is Backward.INSIDE else relay
+        ctx.pending = kept, saved, versions_of(saved), weight_versions_of(shards)
+        ctx.types = [(output.shape, output.dtype) for output in outputs]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(o for o, d in zip(outputs, program.differentiable, strict=True) if not d)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        program, shards = ctx.call
+        check_backward(ctx, shards)
+        kept, ctx.pending = ctx.pending[0], None
+        given = {i: grad for i, grad in enumerate(upstream) if grad is not None}
+        results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        with running(shards):
+            sent = {f"the gradient of output {i}": x for i, x in given.items()}
+            comparison = Comparison(shards.mesh, program.shared, sent)
+            if isinstance(kept, Relay):
+                zeros = {
+                    i: torch.zeros((), dtype=dtype, device=shards.device).expand(shape)
+                    for i, (shape, dtype) in enumerate(ctx.types)
+                    if program.differentiable[i]
+                }
+                kept.run(None, zeros | given, frozenset(given))
+                for index in sorted({x for i in given for x in program.reached_inputs[i]}):
+                    results[2 + index] = kept.input_gradient(index)
+                kept = kept.held
+            elif kept:
+                scale = next(iter(given.values())).float() if given else 0.0
+                torch._foreach_mul_(list(kept.values()), scale)
+            parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
+            Gradients(shards, parameters).reduce_held(kept)
+        shards.unsynced = not shards.syncing
+        comparison.finish(ONE_LOSS)
+        return tuple(results)
