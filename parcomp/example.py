@@ -23,6 +23,7 @@ Arguments = tuple[Any, ...] | Mapping[str, Any]
 # A trace does not depend on these.
 _UNSPLIT: dict[str, Any] = {
     "cp": 1,
+    "ep": 1,
     "pp": 1,
     "microbatches": "auto",
     "interleave": 1,
@@ -61,7 +62,8 @@ def trace_example(
     length = max(8, 2 * widest * (longest if widest > 1 else 1))
     sizes = min(plan.batch or 2, 2), min(plan.seq_len or length, length)
     known, cause = huggingface.example(model, *sizes), "parcomp knows no call of this model"
-    is_needed = widest > 1 or longest > 1 or asked.pp != 1
+    deals = asked.ep != 1 and machine.world > 1
+    is_needed = widest > 1 or longest > 1 or deals or asked.pp != 1
     if (is_needed or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
         try:
             return _stretched(model, trace(guess), asked, plan, device)
@@ -80,6 +82,11 @@ def trace_example(
     if known is None and asked.pp != 1:
         raise PlanError(
             f"pp={asked.pp!r} cuts a call into stages, and {cause}. Pass compile an example=, or use pp=1."
+        )
+    if known is None and deals:
+        raise PlanError(
+            f"ep={asked.ep!r} finds experts by how a call uses them, and {cause}. "
+            "Pass compile an example=, or use ep=1."
         )
     return None if known is None else trace(known)
 

@@ -217,4 +217,5 @@ def _load(schedule: Schedule, title: str, device: str, shared: Shared | None) ->
         forward_spans=span_names(schedule, Phase.FORWARD),
         backward_spans=span_names(schedule, Phase.BACKWARD),
         offloads=schedule.offloads,
+        expert_exchanges=digests.of_experts(schedule) if program.storage.ep > 1 else 0,
     )

@@ -11,6 +11,7 @@ from parcomp.ir.stages import Microbatches, Staged
 from parcomp.passes.arrange import arrange
 from parcomp.passes.context import route_attention, split_sequence
 from parcomp.passes.differentiate import differentiate
+from parcomp.passes.experts import fuse_experts, has_experts
 from parcomp.passes.fold import fold_layers
 from parcomp.passes.fuse import fuse_operators, fuse_projections
 from parcomp.passes.loss import fuse_loss
@@ -42,18 +43,17 @@ def store(model: nn.Module, trace: Trace | None, plan: Plan, rank: int) -> Stora
     """Where one rank keeps its part of each parameter. This is settled once, for all call signatures."""
     assert isinstance(plan.shard, int) and isinstance(plan.tp, int)
     fp8 = plan.precision == "fp8"
-    unsplit = arrange(model, trace, plan.shard, plan.tp, fp8=fp8)
+    unsplit = arrange(model, trace, plan.shard, plan.tp, fp8=fp8, ep=settled(plan.ep))
     if trace is None or plan.tp == 1:
         return unsplit
-    return arrange(
-        model, trace, plan.shard, plan.tp, rank % plan.tp, split_weights(_fused(trace, unsplit, plan)), fp8
-    )
+    splits = split_weights(_fused(trace, unsplit, plan))
+    return arrange(model, trace, plan.shard, plan.tp, rank % plan.tp, splits, fp8, unsplit.ep)
 
 
-def rearrange(model: nn.Module, trace: Trace | None, storage: Storage, shard: int) -> Storage:
-    """The same split of the weights as the first tensor-parallel rank stores it, at any shard degree."""
+def rearrange(model: nn.Module, trace: Trace | None, storage: Storage, plan: Plan) -> Storage:
+    """The same split of the weights as the first tensor-parallel rank stores it, at any shard and ep."""
     splits = {slot.name: slot.split for _, _, slot in storage.slots() if slot.split}
-    return arrange(model, trace, shard, storage.tp, 0, splits, storage.fp8)
+    return arrange(model, trace, settled(plan.shard), storage.tp, 0, splits, storage.fp8, settled(plan.ep))
 
 
 def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = None) -> Program:
@@ -62,6 +62,8 @@ def derive(trace: Trace, storage: Storage, plan: Plan, watch: Watch | None = Non
     trace, account = split_sequence(trace, cp) if cp > 1 else (trace, ())
     program = replace(_fused(trace, storage, plan, watch), cp=cp, context=account)
     program = _seen(watch, "partition", partition(program))
+    if plan.kernels != "torch" and has_experts(program):
+        program = _seen(watch, "experts", fuse_experts(program))
     program = _seen(watch, "merge", fuse_projections(program) if plan.kernels != "torch" else program)
     if cp > 1:
         program = _seen(watch, "context", route_attention(program, plan.cp_attention))

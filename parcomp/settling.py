@@ -29,7 +29,7 @@ from parcomp.trace.signature import Call
 from parcomp.tracing import compiling
 
 _NUMBERS = (
-    *("shard", "tp", "cp", "pp", "microbatches"),
+    *("shard", "tp", "cp", "ep", "pp", "microbatches"),
     *("keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate"),
 )
 # Where nothing says how long the sequences will be, stages are balanced for this length.
@@ -62,9 +62,8 @@ class Settling:
         """CPU ranks with no budget and no cluster have only their degrees to choose."""
         asked, machine = self._asked, self._machine
         has_degrees = machine.world > 1 and asked.shard == "auto"
-        return (
-            has_degrees or "auto" in (asked.tp, asked.cp, asked.pp) or min(machine.budgets(asked)) < math.inf
-        )
+        has_degrees = has_degrees or "auto" in (asked.tp, asked.cp, asked.ep, asked.pp)
+        return has_degrees or min(machine.budgets(asked)) < math.inf
 
     def hear_from_first_rank(self) -> None:
         chosen = torch.tensor(self._chosen, device=self._world.device)
@@ -77,9 +76,9 @@ class Settling:
         plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
         if plan.collectives == "hierarchical":
             tiling(world.size, settled(plan.shard), settled(plan.tp), machine.node)
-        if "auto" in (self._asked.tp, self._asked.cp, self._asked.pp):
+        if "auto" in (self._asked.tp, self._asked.cp, self._asked.ep, self._asked.pp):
             # Trying each degree has left its assumptions in rank 0's trace.
-            chosen = replace(self._asked, tp=plan.tp, cp=plan.cp, pp=plan.pp)
+            chosen = replace(self._asked, tp=plan.tp, cp=plan.cp, ep=plan.ep, pp=plan.pp)
             traced = trace_example(model, self._example, chosen, machine, world.device)
         if traced:
             traced = fitted(model, traced, self.planned_call(traced, plan), plan, world.device)
@@ -89,7 +88,7 @@ class Settling:
                 check_sequence(trace, settled(plan.cp))
             lead = storage = pipeline.store(model, trace, plan, world.rank)
         if storage.tp_rank:
-            lead = pipeline.rearrange(model, trace, storage, settled(plan.shard))
+            lead = pipeline.rearrange(model, trace, storage, plan)
         plan = machine.resolve(plan, layers=len(storage.layers))
         if traced and plan.pp != 1:
             lead = self._in_stages(traced, plan, lead)

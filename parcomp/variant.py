@@ -38,7 +38,7 @@ def title(model: nn.Module, call: Call, plan: Plan) -> str:
     """What generated code says that it is for."""
     shown = (
         "shard",
-        *(x for x in ("tp", "cp", "pp") if getattr(plan, x) != 1),
+        *(x for x in ("tp", "cp", "ep", "pp") if getattr(plan, x) != 1),
         "precision",
         "recompute",
         "kernels",

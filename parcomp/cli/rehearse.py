@@ -84,7 +84,7 @@ def _with_values(name: str, inquiry: "Inquiry") -> "Inquiry":
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
     say(f"{name} as rank 0 of {found.world}, on one {found.device}", "bold")
-    shown = (*_SHOWN[:2], *(x for x in ("cp", "pp") if getattr(found.plan, x) != 1), *_SHOWN[2:])
+    shown = (*_SHOWN[:2], *(x for x in ("cp", "ep", "pp") if getattr(found.plan, x) != 1), *_SHOWN[2:])
     say(", ".join(f"{field}={getattr(found.plan, field)}" for field in shown))
     rows = [
         ("", "measured", "predicted", "error"),

@@ -29,7 +29,7 @@ def search(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the plans that fit. tp, cp, pp, batch and every auto field are searched, unless given."""
+    """Rank the plans that fit. tp, cp, ep, pp, batch and every auto field are searched, unless given."""
     plan = _opened(flags, plan_file)
     if output is not None:
         check_output(output, (model, plan.cluster), SUFFIXES)
@@ -59,7 +59,7 @@ def _opened(flags: Flags, path: str | None) -> Plan:
     """The cluster is named, since `compile` would otherwise plan for whatever machine it finds."""
     plan = flags.over(path)
     given = {*flags.values, *(() if path is None else translate(read_fields(path)).fields)}
-    opened: dict[str, Any] = {name: "auto" for name in ("tp", "cp", "pp") if name not in given}
+    opened: dict[str, Any] = {name: "auto" for name in ("tp", "cp", "ep", "pp") if name not in given}
     return replace(plan, **opened, cluster=plan.cluster or "p4d")
 
 

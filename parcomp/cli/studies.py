@@ -43,7 +43,9 @@ def check_early(plan: Plan) -> None:
     for field, most in _LARGEST.items():
         if (n := getattr(plan, field) or 0) > most:
             raise PlanError(f"{field}={n} is more than can be priced. Use at most {most}.")
-    left_open: dict[str, Any] = {name: 1 for name in ("tp", "cp", "pp") if getattr(plan, name) == "auto"}
+    left_open: dict[str, Any] = {
+        name: 1 for name in ("tp", "cp", "ep", "pp") if getattr(plan, name) == "auto"
+    }
     left_open |= {"microbatches": "auto", "interleave": 1} if plan.pp == "auto" else {}
     if left_open or plan.seq_len is None:
         plan = replace(plan, global_tokens=None)

@@ -48,7 +48,9 @@ def verify(
         notes.append(text)
         say(text, "dim", stderr=True)
 
-    left_open: dict[str, Any] = {name: 1 for name in ("tp", "cp", "pp") if getattr(plan, name) == "auto"}
+    left_open: dict[str, Any] = {
+        name: 1 for name in ("tp", "cp", "ep", "pp") if getattr(plan, name) == "auto"
+    }
     left_open |= {"microbatches": "auto", "interleave": 1} if plan.pp == "auto" else {}
     needs_planning = bool(left_open) or any(getattr(plan, name) is not None for name in OF_THE_JOB)
     # What is wrong with the plan is found before torch is imported.
@@ -77,7 +79,7 @@ def verify(
 def print_report(report: "Report") -> None:
     ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
     where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
-    degrees = "shard", "tp", *(x for x in ("cp", "pp") if getattr(report.plan, x) != 1)
+    degrees = "shard", "tp", *(x for x in ("cp", "ep", "pp") if getattr(report.plan, x) != 1)
     shown = (*degrees, "precision", "reduce", "recompute", "offload", "collectives", "kernels")
     say(f"{report.architecture}, {report.parameters:,} parameters, {where}", "bold")
     say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))

@@ -22,7 +22,7 @@ class Driver:
         self._schedule, self._program = schedule, schedule.program
         self._names, self._functions = names, functions
         self._sizes = self._program.symbols.names()
-        self._groups = self._program.groups
+        self._groups = self._program.groups + ["ep"] * (self._program.storage.ep > 1)
         self._host = ["host"] * schedule.offloads
         self._has_grad: set[Value] = set()
         self._dying = dying_values(self._program)

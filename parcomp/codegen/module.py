@@ -78,7 +78,8 @@ def _preamble(program: Program, title: str, offloads: bool, stages: Sequence[str
         "Units: " + ", ".join(units if len(units) < 8 else [*units[:3], "...", *units[-2:]]) + "."
     )
     yield from (line for text in left_in_bf16(program.storage) for line in comments(text))
-    for kind, account in (("Tensor", program.report), ("Context", program.context), ("Pipeline", stages)):
+    accounts = {"Tensor": program.report, "Context": program.context, "Expert": program.experts}
+    for kind, account in (*accounts.items(), ("Pipeline", stages)):
         yield from ("#", f"# {kind} parallelism:") if account else ()
         for line in account:
             lines = textwrap.wrap(comment(line), 106, subsequent_indent="  ", break_long_words=False)

@@ -55,11 +55,19 @@ class _Cost(NamedTuple):
 
 
 def group(name: str, job: Job) -> Group:
-    """The most spread of the "tp", "cp", "shard" or "replicas" groups, which the others wait for."""
+    """The most spread of the groups of a name, such as "tp" or "shard", which the others wait for."""
     tp, shard, per_node = job.number(job.plan.tp), job.number(job.plan.shard), job.cluster.gpus_per_node
-    cp, width = job.number(job.plan.cp), job.world // job.number(job.plan.pp)
-    ranks = {"tp": tp, "cp": cp, "shard": shard, "replicas": width // (tp * shard)}[name]
-    span = {"tp": tp, "cp": tp * cp, "shard": tp * shard, "replicas": width}[name]
+    cp, ep, width = job.number(job.plan.cp), job.number(job.plan.ep), job.world // job.number(job.plan.pp)
+    holding = math.lcm(shard, ep) * tp
+    ranks, span = {
+        "tp": (tp, tp),
+        "cp": (cp, tp * cp),
+        "ep": (ep, tp * ep),
+        "shard": (shard, tp * shard),
+        "replicas": (width // (tp * shard), width),
+        "expert shard": (holding // (tp * ep), holding),
+        "expert replicas": (width // holding, width),
+    }[name]
     if job.world <= per_node or per_node % span == 0:
         return Group(ranks, 1)
     return Group(ranks, min(ranks, max(2, math.ceil(span / per_node))))

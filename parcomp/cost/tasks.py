@@ -14,6 +14,7 @@ from parcomp.ir.program import Program, Segment
 from parcomp.ir.schedule import Action, Phase, Task
 from parcomp.runtime.fp8 import table_of
 from parcomp.runtime.shards import DTYPES, MASTER_DTYPE
+from parcomp.runtime.storage import Flat
 
 _MASTER = MASTER_DTYPE.itemsize
 _COMPUTING = Load(processors=1.0)
@@ -37,7 +38,6 @@ class Prices:
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job, plan = program, job, job.plan
         self._shard = job.number(plan.shard)
-        self._replicated = job.world > self._shard * job.number(plan.tp) * job.number(plan.pp)
         self._on_host = plan.offload in ("optimizer", "all")
         self._launch_s = job.cluster.constants.launch_us * 1e-6
         self._known: dict[Hashable, Priced] = {}
@@ -55,7 +55,8 @@ class Prices:
         if action is Action.GATHER or action is Action.REDUCE:
             unit = self._program.storage.units[task.subject]
             in_fp8 = unit.trained.vectors_at, unit.frozen.vectors_at, self._surveys(task)
-            return id(action), unit.trained.size, unit.frozen.size, len(unit.trained.slots), in_fp8
+            sizes = unit.trained.size, unit.frozen.size, unit.trained.experts, unit.frozen.experts
+            return id(action), sizes, len(unit.trained.slots), in_fp8
         if action in _OF_A_STEP:
             return id(action), self._program.steps[task.subject].segment, id(task.phase), task.part
         return id(action)
@@ -68,9 +69,7 @@ class Prices:
         job, units = self._job, self._program.storage.units
         if not any(self._program.reached):
             return 0.0
-        moved = (
-            sum(x.trained.size for x in units) / self._shard * (3 * _MASTER + 2 * job.plan.optimizer_bytes)
-        )
+        moved = sum(x.trained.own(self._shard) for x in units) * (3 * _MASTER + 2 * job.plan.optimizer_bytes)
         issuing = sum(len(x.trained.slots) for x in units) * _PER_PARAMETER * self._launch_s
         if self._on_host:
             return issuing + moved / network.host_memory_bytes_per_second(job)
@@ -99,14 +98,24 @@ class Prices:
         job, unit = self._job, self._program.storage.units[task.subject]
         stages, usual = self._survey() if self._surveys(task) else [], DTYPES[job.plan.precision].itemsize
         if unit.trained.size and self._on_host:
-            stages.append(network.host_copy("reload", unit.trained.size // self._shard * _MASTER, job))
+            stages.append(network.host_copy("reload", unit.trained.own(self._shard) * _MASTER, job))
         for flat, kept in ((unit.trained, _MASTER), (unit.frozen, usual)):
-            width, own = usual if flat.vectors_at is None else 1, flat.size // self._shard
+            width, own = usual if flat.vectors_at is None else 1, flat.own(self._shard)
             if own and width != kept:
                 stages.append(self._kernel(own * (kept + width)))
-            if own and self._shard > 1:
-                stages.append(network.collective("all_gather", "shard", flat.size * width, job, own))
+            elif flat.experts and flat.expert_shard == 1 < self._shard:
+                stages.append(self._kernel(2 * flat.experts * width))  # into the layer's buffer
+            for kind, size, ranks in self._sections(flat):
+                if ranks > 1:
+                    stages.append(
+                        network.collective("all_gather", f"{kind}shard", size * width, job, size // ranks)
+                    )
         return self._aside(stages)
+
+    def _sections(self, flat: Flat) -> list[tuple[str, int, int]]:
+        """For each: how its groups' names begin, its elements, and the ranks that they are split over."""
+        both = ("expert ", flat.experts, flat.expert_shard), ("", flat.size - flat.experts, self._shard)
+        return [section for section in both if section[1]]
 
     def _surveys(self, task: Task) -> bool:
         return self._program.storage.fp8 and task.subject == 0 and task.phase is Phase.FORWARD
@@ -130,11 +139,14 @@ class Prices:
 
     def _reduce(self, task: Task) -> Priced:
         job, flat, stages = self._job, self._program.storage.units[task.subject].trained, []
-        width, own = DTYPES[job.plan.reduce].itemsize, flat.size // self._shard
-        if self._shard > 1:
-            stages.append(network.collective("reduce_scatter", "shard", flat.size * width, job, own))
-        if self._replicated:
-            stages.append(network.collective("all_reduce", "replicas", own * width, job))
+        width, own = DTYPES[job.plan.reduce].itemsize, flat.own(self._shard)
+        for kind, size, ranks in self._sections(flat):
+            part = size // ranks
+            if ranks > 1:
+                stages.append(network.collective("reduce_scatter", f"{kind}shard", size * width, job, part))
+            stages += [self._kernel(2 * part * width)] * bool(kind)  # the division by ep
+            if network.group(f"{kind}replicas", job).ranks > 1:
+                stages.append(network.collective("all_reduce", f"{kind}replicas", part * width, job))
         # The mean call of a step: the first widens its gradient to `.grad`, and the others add to that.
         first = 1 / job.plan.accumulate
         widened, added = (width + _MASTER) * (width != _MASTER), width + 2 * _MASTER

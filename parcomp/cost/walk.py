@@ -25,10 +25,10 @@ _MASTER = buffers.MASTER_DTYPE.itemsize
 def resident(storage: Storage, plan: Plan) -> tuple[Counter[str], Counter[str]]:
     """What the optimizer's step finds on the device, and on the host. No call can need less."""
     shard = settled(plan.shard)
-    slices = [unit.trained.size // shard for unit in storage.units]
+    slices = [unit.trained.own(shard) for unit in storage.units]
     allocated = pinned_bytes if buffers.masters_on_host(plan) else int
     masters = sum(allocated(_MASTER * size) for size in slices)
-    frozen = sum(unit.frozen.size for unit in storage.units) // shard
+    frozen = sum(unit.frozen.own(shard) for unit in storage.units)
     state = Counter(parameters=masters, gradients=masters, optimizer=plan.optimizer_bytes * sum(slices))
     shared = (buffers.weight_buffers, buffers.gradient_buffers, buffers.staging_buffers)
     device = Counter(
@@ -137,7 +137,7 @@ class Walk:
         if self._plan.shard == 1 and self._plan.reduce == "fp32":
             self._relabel(self._gradients.pop(task.subject), "gradients")
         else:
-            elements = self._program.storage.units[task.subject].trained.size // settled(self._plan.shard)
+            elements = self._program.storage.units[task.subject].trained.own(settled(self._plan.shard))
             self._new(_MASTER * elements, "gradients")
 
     def _offload(self, task: Task) -> None:

@@ -1,4 +1,4 @@
-"""Numbers that are equal on ranks exactly when they can share a call, or exchange tokens between their calls."""
+"""Numbers that are equal on ranks exactly when they can share a call, or each other's experts."""
 
 import functools
 import zlib
@@ -60,7 +60,7 @@ def of_exchanges(program: Program, group: str) -> int:
 
 
 def of_experts(schedule: Schedule) -> int:
-    """The "ep" collectives in order, between those of the weights. Nothing in it follows from a call's size."""
+    """The "ep" collectives in order, between those of the weights. A call's sizes play no part."""
     calls_of = functools.cache(lambda segment, phase: launches(segment, calls_in(segment, phase)))
     lines = []
     for task in schedule.tasks:
@@ -74,7 +74,7 @@ def of_experts(schedule: Schedule) -> int:
 
 
 def with_experts(collective: Node, step: Step) -> str:
-    """Text that is equal on the ranks which must meet in an "ep" collective: what it carries, and for whom."""
+    """As `described`, for an "ep" collective: what it carries, and for which experts."""
     nodes = step.segment.graph.nodes
     number = [node for node in nodes if group_of(node) == "ep"].index(collective)
     weights = (node.all_input_nodes[1] for node in nodes if packet(node) is ops.grouped_linear)

@@ -171,6 +171,7 @@ class Program:
     # Set by context parallelism: its degree, and a like account.
     cp: int = 1
     context: tuple[str, ...] = ()
+    experts: tuple[str, ...] = ()  # the account of expert parallelism
     # Of a pipeline's stage, which is the program of one microbatch: the units that it gathers.
     units: tuple[int, ...] | None = None
 

@@ -27,7 +27,7 @@ _WAITING = (aten.masked_fill.Tensor,)
 
 def replayable_steps(program: Program, plan: Plan) -> frozenset[int]:
     """A training call's layers that draw nothing, communicate nothing and stay on the device."""
-    is_plain = plan.tp == plan.cp == plan.pp == plan.live_calls == 1
+    is_plain = plan.tp == plan.cp == plan.ep == plan.pp == plan.live_calls == 1
     is_plain = is_plain and plan.offload in ("auto", "none") and plan.kernels != "te"
     if plan.cuda_graphs == "none" or not is_plain or not any(program.reached):
         return frozenset()

@@ -114,7 +114,7 @@ def _with_experts(
     splits: Mapping[str, Split],
     tp_rank: int,
 ) -> Flat:
-    """This rank's experts, and then the rest. Each of the two is padded for the ranks that it is split over."""
+    """This rank's experts, and then the rest. Each part is padded for the ranks that it is split over."""
     shapes = {name: tuple(p.shape) for name, p in parameters.items()}
     own = {name: (shape[0] // ep, *shape[1:]) for name, shape in shapes.items() if name in experts}
     rest = _flats({n: x for n, x in shapes.items() if n not in own}, siblings, shard, tp, splits)[tp_rank]

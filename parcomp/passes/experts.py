@@ -83,7 +83,7 @@ class _Mixture(NamedTuple):
 
 def expert_parameters(trace: Trace) -> dict[str, int]:
     """The parameters that ranks can deal out, and how many experts each has. Only mixtures read them."""
-    found = {}
+    found: dict[str, int] = {}
     mixtures = [x for x in map(_mixture, trace.graph.nodes) if x]
     products = [product for mixture in mixtures for product in (mixture.gate_up, mixture.down)]
     for mixture in mixtures:

@@ -20,7 +20,7 @@ from parcomp.ir.operators import ops
 from parcomp.ir.program import Placement, Segment
 from parcomp.ir.schedule import Phase
 from parcomp.passes.overlap import overlap_segment
-from parcomp.passes.place import Changes, Policy, by_policy, keys, place_segment
+from parcomp.passes.place import Changes, Policy, by_policy, is_repeatable, keys, place_segment
 from parcomp.passes.reuse import reuse_segment
 from parcomp.placement.integer import GRAINS, IntegerProgram
 
@@ -152,7 +152,8 @@ class _Search:
             return
         yield from [OFFLOAD] * (node in self._can_go)
         yield from [KEEP] * (node not in self._must_go)
-        yield from [RECOMPUTE] * (self._kind.policy is Policy.CHEAP and node.op != "placeholder")
+        is_call = node.op != "placeholder" and is_repeatable(node)
+        yield from [RECOMPUTE] * (self._kind.policy is Policy.CHEAP and is_call)
 
     def _formulate(self) -> IntegerProgram:
         program = IntegerProgram()

@@ -11,10 +11,6 @@ from typing import Literal
 from parcomp.errors import PlanError
 from parcomp.plan.fields import Plan
 
-# Fields with values that a Plan accepts but nothing implements: what is missing, and what works today.
-_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "ep": ("expert parallelism", (1,)),
-}
 # Microbatches for each rank of a pipeline, where nothing says more. A fifth of the call is then idle.
 _MICROBATCHES_A_RANK = 4
 _Remedy = Callable[[int], str]  # how to get a world that is a multiple of so many ranks
@@ -37,7 +33,6 @@ def resolve(
     `heads` the number of attention heads that it has to deal out. `supports_bf16` describes the GPU.
     Unless the job `is_real`, its ranks come from the plan's `nodes`.
     """
-    _refuse_unbuilt(plan)
 
     def start(ranks: int) -> str:
         if is_real or not node:
@@ -51,6 +46,7 @@ def resolve(
     world //= pp  # From here on, the ranks of one place in the pipeline.
     tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads, more)
     cp = _cp(plan, world, tp, more)
+    _check_ep(plan, world, tp, more)
     _check_layer_counts(plan, layers)
     if on_gpu and not supports_bf16:
         _refuse_bf16(plan)
@@ -91,17 +87,6 @@ def settled(value: int | str | None) -> int:
     """A field of a resolved plan, as the number that it is."""
     assert isinstance(value, int)
     return value
-
-
-def _refuse_unbuilt(plan: Plan) -> None:
-    refusals = []
-    for name, (feature, built) in _BUILT.items():
-        value = getattr(plan, name)
-        if value not in built:
-            remedy = f"Leave {name} unset" if built == (None,) else f"Use {name}={_either(built)}"
-            refusals.append(f"{name}={value!r} needs {feature}, which is not built yet. {remedy}.")
-    if refusals:
-        raise PlanError("\n".join(refusals))
 
 
 def _check_layer_counts(plan: Plan, layers: int | None) -> None:
@@ -202,6 +187,26 @@ def _cp(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
 
 def _world(plan: Plan, ranks: int) -> str:
     return f"the world size{f' over pp={plan.pp}' * (plan.pp != 1)}, {ranks}"
+
+
+def _check_ep(plan: Plan, world: int, tp: int, more: _Remedy) -> None:
+    if plan.ep == 1:
+        return
+    if isinstance(plan.ep, int) and plan.pp != 1:
+        raise PlanError(f"ep={plan.ep} does not run in a pipeline, and pp={plan.pp}. Use ep=1 or pp=1.")
+    if isinstance(plan.ep, int) and plan.kernels == "torch":
+        raise PlanError(
+            f"ep={plan.ep} needs parcomp's kernels, and kernels='torch' asks for plain operators. "
+            "Use kernels='auto', or ep=1."
+        )
+    if plan.ep in (works := divisors(world // tp)):
+        return
+    if isinstance(plan.ep, int):
+        cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide the world size, {world}"
+        otherwise = more(plan.ep * tp)
+    else:
+        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
+    raise PlanError(f"ep={plan.ep!r} {cause}. Use ep={_either(works)}, or {otherwise}.")
 
 
 def call_ranks(plan: Plan) -> int:

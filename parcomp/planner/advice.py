@@ -71,6 +71,7 @@ def _remedies(study: Study, asked: Plan, outcome: Outcome) -> Iterator[Iterable[
     tp, shard, pp = settled(plan.tp), settled(plan.shard), settled(plan.pp)
     yield [{"microbatches": "auto"}] * (pp > 1 and asked.microbatches != "auto")
     yield ({"shard": n} for n in divisors(machine.world // (tp * pp)) if n > shard and asked.shard != "auto")
+    yield ({"ep": n} for n in study.ep_degrees if n > settled(plan.ep) and asked.ep != "auto")
     yield _smaller_batches(outcome)
     needed = zip(
         ("memory", "host_memory"), (outcome.placed.memory.peak, outcome.placed.memory.host_peak), strict=True
@@ -98,6 +99,7 @@ def _last_resorts(study: Study, outcome: Outcome) -> Iterator[Change]:
     free: Change = dict.fromkeys(("shard", "tp", *_TUNED), "auto") | {"batch": 1, "accumulate": 1}
     free |= {"global_tokens": None} if plan.global_tokens else {}
     free |= {"cp": "auto"} if study.length(plan) >= 2 * LONG_SHARE else {}
+    free |= {"ep": "auto"} if len(study.ep_degrees) > 1 else {}
     yield free
     yield from (free | {"nodes": nodes} for nodes in _more_nodes(study))
 

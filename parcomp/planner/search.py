@@ -32,7 +32,7 @@ LONG_SHARE, _SHORT_SHARE = 4096, 256
 def search(
     study: Study, asked: Plan, progress: Progress | None = None, batches: bool = False
 ) -> list[Outcome]:
-    """An outcome for each pp, tp, cp, batch and shard that could lead. Those that fit come first, the
+    """An outcome for each pp, tp, cp, ep, batch and shard that could lead. Those that fit come first, the
     fastest leading, and then the nearest misses. With `batches`, a batch that nothing fixes is searched too.
     """
     outcomes: list[Outcome] = []
@@ -50,11 +50,13 @@ def search(
         for index, shards in enumerate(candidates, count):
             if progress is not None:
                 progress(index, count + len(candidates))
-            if not _is_past_the_best_cp(outcomes, shards[0]) and _may_lead(outcomes, shards[0]):
+            is_past = any(_is_past_the_best(axis, outcomes, shards[0]) for axis in ("cp", "ep"))
+            if not is_past and _may_lead(outcomes, shards[0]):
                 try:
                     _price_shards(study, asked, shards, outcomes)
                 except PlanError as error:
-                    if shards[0].cp == 1 and (pp == 1 or asked.pp != "auto"):
+                    is_asked = all(getattr(shards[0], x) in (1, getattr(asked, x)) for x in ("ep", "pp"))
+                    if shards[0].cp == 1 and is_asked:
                         raise
                     refusals.append(error)
         count += len(candidates)
@@ -133,16 +135,25 @@ def _cp_tiers(study: Study, asked: Plan) -> list[list[int]]:
     return tiers
 
 
-def _is_past_the_best_cp(outcomes: list[Outcome], plan: Plan) -> bool:
-    """Whether, at this tp, a lower cp that fits was already slower than one lower still."""
+def _ep_degrees(study: Study, asked: Plan, tp: int) -> list[int]:
+    """Inside a node only the widest: a narrower group sends nearly as much, and gathers more weights."""
+    if asked.ep != "auto":
+        return [asked.ep]
+    machine = study.machine
+    able = asked.pp == 1 and asked.kernels != "torch"
+    degrees = [n for n in study.ep_degrees if n == 1 or (able and machine.world % (n * tp) == 0)]
+    inside = max(n for n in degrees if n == 1 or (machine.node or machine.world) % (n * tp) == 0)
+    return [n for n in degrees if n == 1 or n >= inside]
+
+
+def _is_past_the_best(axis: str, outcomes: list[Outcome], plan: Plan) -> bool:
+    """Whether, with the other degrees as they are, a lower one that fits was slower than one lower still."""
+    others = [name for name in ("tp", "cp", "ep", "pp") if name != axis]
     speeds: dict[int, float] = {}
     for x in outcomes:
-        if (
-            x.fits
-            and (x.plan.tp, x.plan.pp) == (plan.tp, plan.pp)
-            and (cp := settled(x.plan.cp)) < settled(plan.cp)
-        ):
-            speeds[cp] = max(speeds.get(cp, 0.0), x.tokens_per_s_per_gpu)
+        is_alike = all(getattr(x.plan, name) == getattr(plan, name) for name in others)
+        if x.fits and is_alike and (degree := getattr(x.plan, axis)) < getattr(plan, axis):
+            speeds[degree] = max(speeds.get(degree, 0.0), x.tokens_per_s_per_gpu)
     return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
 
 
@@ -167,11 +178,13 @@ def _with_best_attention(study: Study, outcome: Outcome) -> Outcome:
 def _candidates(
     study: Study, asked: Plan, cps: list[int], batches: bool, refusals: list[PlanError]
 ) -> Iterator[list[Plan]]:
-    """For each tp, cp and batch, the resolved plans of rising shard degree."""
+    """For each tp, cp, ep and batch, the resolved plans of rising shard degree."""
     machine = study.machine
-    for tp, cp in itertools.product(machine.tp_degrees if asked.tp == "auto" else (asked.tp,), cps):
+    tps = machine.tp_degrees if asked.tp == "auto" else (asked.tp,)
+    degrees = [(tp, cp, ep) for tp in tps for cp in cps for ep in _ep_degrees(study, asked, tp)]
+    for tp, cp, ep in degrees:
         try:
-            widest = machine.resolve(replace(asked, tp=tp, cp=cp), heads=study.heads)
+            widest = machine.resolve(replace(asked, tp=tp, cp=cp, ep=ep), heads=study.heads)
             shards = (
                 divisors(machine.world // (tp * settled(widest.pp)))
                 if asked.shard == "auto"

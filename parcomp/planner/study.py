@@ -25,6 +25,7 @@ from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Domain
 from parcomp.ir.stages import Microbatches, Staged
 from parcomp.passes.context import check_sequence
+from parcomp.passes.experts import ep_degrees
 from parcomp.passes.partition import attention_heads, mark_edges, pins
 from parcomp.passes.schedule import schedule
 from parcomp.passes.stages.cut import part
@@ -117,9 +118,14 @@ class _Derived(NamedTuple):
     batches: Microbatches | None  # in a pipeline, whose body the program is
 
 
-def _splitting(plan: Plan) -> tuple[int, int, str, bool]:
+def _splitting(plan: Plan) -> tuple[object, ...]:
     """The fields that the passes up to differentiation read, beyond those that the trace depends on."""
-    return settled(plan.tp), settled(plan.cp), plan.cp_attention if plan.cp != 1 else "auto", plan.pp != 1
+    return plan.tp, plan.cp, plan.ep, plan.cp_attention if plan.cp != 1 else "auto", plan.pp != 1
+
+
+def _experts_end(storage: Storage) -> list[tuple[int, int]]:
+    """Their padding depends on the shard degree, and moves the weights that follow them."""
+    return [(unit.trained.experts, unit.frozen.experts) for unit in storage.units]
 
 
 class Study:
@@ -130,10 +136,10 @@ class Study:
 
     def __init__(self, model: nn.Module, example: Example, machine: Machine) -> None:
         self.model, self.example, self.machine = model, example, machine
-        self.heads = attention_heads(example.trace)
-        self._derived: dict[tuple[int, int, str, bool], list[_Derived]] = {}
+        self.heads, self.ep_degrees = attention_heads(example.trace), ep_degrees(example.trace)
+        self._derived: dict[tuple[object, ...], list[_Derived]] = {}
         self._first: dict[int, _Derived] = {}  # for each tp, the one that settled how weights are split
-        self._storages: dict[tuple[int, int], Storage] = {}
+        self._storages: dict[tuple[object, ...], Storage] = {}
         self._placements: dict[tuple[str, Machine], Placements] = {}
         self._outcomes: dict[tuple[str, Machine], Outcome] = {}
 
@@ -236,11 +242,10 @@ class Study:
         return emit(self.schedule(outcome), title, device_type)
 
     def _storage(self, plan: Plan) -> Storage:
-        key = tp, shard = settled(plan.tp), settled(plan.shard)
-        if key not in self._storages:
-            first = self._first[tp]
+        if (key := (plan.tp, plan.shard, plan.ep)) not in self._storages:
+            first = self._first[settled(plan.tp)]
             self._storages[key] = pipeline.rearrange(
-                self.model, first.example.trace, first.program.storage, shard
+                self.model, first.example.trace, first.program.storage, plan
             )
         return self._storages[key]
 
@@ -251,15 +256,16 @@ class Study:
         call = resized(self.example, plan.batch and max(plan.batch, least), plan.seq_len)
         known, first = self._derived.setdefault(_splitting(plan), []), self._first.get(settled(plan.tp))
         for found in known:
-            if found.domain.holds(call.shapes):
+            is_alike = plan.ep == 1 or _experts_end(found.program.storage) == _experts_end(
+                self._storage(plan)
+            )
+            if is_alike and found.domain.holds(call.shapes):
                 return found
         with torch.enable_grad(), compiling(_CPU), pricing():
             for is_last_resort in (False, True):
                 example = self._traced(plan, call, anew=is_last_resort)
                 check_sequence(example.trace, settled(plan.cp))
-                storage = (
-                    first.program.storage if first else pipeline.store(self.model, example.trace, plan, 0)
-                )
+                storage = self._storage(plan) if first else pipeline.store(self.model, example.trace, plan, 0)
                 batches = split_batch(example.trace, settled(plan.tp)) if plan.pp != 1 else None
                 program = pipeline.derive(batches.body if batches else example.trace, storage, plan)
                 domain = example.trace.symbols.domain(example.call.shapes)
@@ -269,7 +275,7 @@ class Study:
                     break
         if first is None:
             self._first[settled(plan.tp)] = found
-            self._storages[settled(plan.tp), settled(plan.shard)] = storage
+            self._storages[plan.tp, plan.shard, plan.ep] = storage
         known.append(found)
         return found
 

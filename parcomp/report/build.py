@@ -1,5 +1,6 @@
 """Puts a report together."""
 
+import math
 from dataclasses import replace
 
 from torch import nn
@@ -16,6 +17,7 @@ from parcomp.report.collectives import collectives
 from parcomp.report.data import Report, Suggestion, Weight
 from parcomp.report.inquiry import Inquiry, inquire
 from parcomp.report.naming import name_segments
+from parcomp.runtime.storage import expert_shard
 
 
 def explain(model: nn.Module, plan: Plan | None = None, *, example: Arguments | None = None) -> Report:
@@ -68,6 +70,7 @@ def report_on(inquiry: Inquiry, outcome: Outcome, with_advice: bool = True) -> R
         weights=_weights(inquiry.model, outcome),
         tensor_parallelism=program.report,
         context_parallelism=program.context,
+        expert_parallelism=program.experts,
         pipeline_parallelism=_pipeline(outcome),
         advice=_advice(inquiry, outcome) if with_advice else (),
         notes=inquiry.notes,
@@ -105,8 +108,9 @@ def _weights(model: nn.Module, outcome: Outcome) -> tuple[Weight, ...]:
             trained=trained,
             tp_dim=slot.split.dim if slot.split else None,
             tp_shape=slot.shape,
-            shard=shard,
-            replicas=outcome.job.world // (shard * storage.tp * storage.pp),
+            ep=slot.ep,
+            shard=expert_shard(shard, slot.ep),
+            replicas=outcome.job.world // (math.lcm(shard, slot.ep) * storage.tp * storage.pp),
             precision=usual if slot.fp8.scale is None else "fp8",
             gathered_in="fp8" if slot.fp8.is_gathered else usual,
             reason=slot.fp8.reason or None,

@@ -26,7 +26,7 @@ class Collective:
     operation: (
         str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
     )
-    group: str  # "shard", "replicas", "tp", "cp", "pp" or "host"
+    group: str  # "shard", "replicas", "tp", "cp", "ep", "expert shard", "expert replicas", "pp" or "host"
     phase: str  # "forward" or "backward"
     subject: str
     count: int  # in a step
@@ -47,6 +47,7 @@ class Weight:
     trained: bool
     tp_dim: int | None  # None where every tensor-parallel rank has all of it
     tp_shape: tuple[int, ...]  # of the first tensor-parallel rank's part
+    ep: int = 1  # ranks that deal out its first dimension, which counts experts
     shard: int  # ranks over which that part's flat buffer is sliced
     replicas: int
     precision: str  # in which calls multiply by it: "fp32", "bf16" or "fp8"
@@ -128,6 +129,7 @@ class Report:
     weights: tuple[Weight, ...]
     tensor_parallelism: tuple[str, ...]
     context_parallelism: tuple[str, ...] = ()
+    expert_parallelism: tuple[str, ...] = ()
     pipeline_parallelism: tuple[str, ...] = ()
     advice: tuple[Suggestion, ...]
     notes: tuple[str, ...]

@@ -8,8 +8,8 @@ from parcomp.report.data import Report
 from parcomp.report.page import Page, many, rate, seconds
 from parcomp.report.text import USUAL, choices, hardware, subject, verdict, write_advice, write_notes
 
-_COLUMNS = ("shard", "tp", "cp", "pp", "batch", "accumulate")
-_RARE = ("cp", "pp")  # shown only where a plan has them
+_COLUMNS = ("shard", "tp", "cp", "ep", "pp", "batch", "accumulate")
+_RARE = ("cp", "ep", "pp")  # shown only where a plan has them
 _TUNED = {"K": "keep_gathered", "P": "prefetch", "G": "gradient_buffers"}
 _LEGEND = {"R": "recomputes to fit", "O": "offloads activations", "H": "hierarchical collectives"} | _TUNED
 

@@ -151,7 +151,8 @@ def _collectives(page: Page, report: Report) -> None:
 
 
 def _axes(page: Page, report: Report) -> None:
-    for axis, lines in (("Context", report.context_parallelism), ("Pipeline", report.pipeline_parallelism)):
+    accounts = {"Context": report.context_parallelism, "Expert": report.expert_parallelism}
+    for axis, lines in (*accounts.items(), ("Pipeline", report.pipeline_parallelism)):
         if lines:
             page.heading(f"{axis} parallelism")
         for line in lines:
@@ -220,20 +221,24 @@ def _values(values: list[Activation], largest: int) -> Iterator[tuple[str, ...]]
 def _weights(page: Page, report: Report) -> None:
     if not report.weights:
         return
-    first, tp = report.weights[0], report.plan.tp
+    first, tp = min(report.weights, key=lambda x: x.ep), report.plan.tp
     page.heading("Parameters")
     ways = [f"dealt out to {report.plan.pp} pp ranks"] * (report.plan.pp != 1)
     ways += [f"split over {tp} tp ranks as below"] * (tp != 1)
     ways += [f"sharded over {first.shard} ranks, each layer as one flat buffer"] * (first.shard > 1)
     ways += [f"replicated {first.replicas} times"] * (first.replicas > 1)
     page.line(f"They are {', then '.join(ways) or 'whole on the one rank'}.")
+    if (dealt := max(report.weights, key=lambda x: x.ep)).ep > 1:
+        ways = [f"dealt out to {dealt.ep} ep ranks", *[f"sharded over {dealt.shard}"] * (dealt.shard > 1)]
+        ways += [f"replicated {dealt.replicas} times"] * (dealt.replicas > 1)
+        page.line(f"Experts are {', then '.join(ways)}.")
     groups: dict[Weight, list[str]] = defaultdict(list)
     for weight in report.weights:
         groups[replace(weight, name=pattern(weight.name))].append(weight.name)
     rows = []
     for x, names in groups.items():
         split = "replicated" if x.tp_dim is None else f"dim {x.tp_dim}"
-        how = ", ".join([split] * (tp != 1) + ["frozen"] * (not x.trained))
+        how = ", ".join([split] * (tp != 1) + ["experts"] * (x.ep > 1) + ["frozen"] * (not x.trained))
         rows.append((spanned(names), str(list(x.shape)), how))
     page.table("~<<", rows, indent=4)
     # The table has said which are split.

@@ -76,5 +76,5 @@ def staging_buffers(storage: Storage, plan: Plan) -> Buffers:
     and gradients on the host need.
     """
     assert isinstance(plan.shard, int)
-    widest = max((unit.trained.size // plan.shard for unit in storage.units), default=0)
+    widest = max((unit.trained.own(plan.shard) for unit in storage.units), default=0)
     return Buffers(2 if masters_on_host(plan) else 0, min(widest, LARGEST_STAGING), MASTER_DTYPE)

@@ -12,6 +12,7 @@ from parcomp.errors import ParcompError
 from parcomp.runtime.context import Context
 from parcomp.runtime.draws import mix, shared_draws
 from parcomp.runtime.exchange import Channel, Exchange
+from parcomp.runtime.experts import Experts, check_in_step
 from parcomp.runtime.gradients import Gradients
 from parcomp.runtime.offload import Offload
 from parcomp.runtime.profiling import with_spans
@@ -47,6 +48,7 @@ class Executable:
     forward_spans: tuple[str, ...]
     backward_spans: tuple[str, ...]
     offloads: bool = False  # whether both passes take `host`
+    expert_exchanges: int = 0  # their digest, under ep
 
 
 def run(
@@ -56,6 +58,9 @@ def run(
     sizes: Sequence[int],
     playback: Playback | None = None,
 ) -> Sequence[torch.Tensor]:
+    if shards.mesh.ep > 1:
+        check_in_step(shards.mesh, program.expert_exchanges)
+        shards.calls += 1
     if program.backward is None:
         with torch.no_grad():
             return _forward(program, shards, Weights(shards), _host(program, shards), inputs, sizes)[0]
@@ -79,9 +84,10 @@ def running(shards: Shards) -> Iterator[None]:
 
 
 def channels(shards: Shards) -> list[Channel]:
-    """What generated code takes as `tp` and `cp`, if it does."""
+    """What generated code takes as `tp`, `cp` and `ep`, if it does."""
+    mesh = shards.mesh
     return [
-        kind(shards) for kind, ranks in ((Exchange, shards.mesh.tp), (Context, shards.mesh.cp)) if ranks > 1
+        kind(shards) for kind, n in ((Exchange, mesh.tp), (Context, mesh.cp), (Experts, mesh.ep)) if n > 1
     ]
 
 
@@ -166,7 +172,7 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
         program, shards, sizes, count, playback = call
-        ctx.call = program, shards, sizes
+        ctx.call, ctx.number = (program, shards, sizes), shards.calls
         weights, host = Weights(shards, playback and playback.recording), _host(program, shards)
         outputs, saved = _forward(program, shards, weights, host, tensors[1 : 1 + count], sizes, playback)
         ctx.pending = playback, weights, host, saved, versions_of(saved), weight_versions_of(shards)
@@ -181,6 +187,8 @@ class _Call(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Any:
         program, shards, sizes = ctx.call
         check_backward(ctx, shards)
+        if shards.mesh.ep > 1:
+            check_in_step(shards.mesh, program.expert_exchanges, backward_of=ctx.number)
         playback, weights, host, saved, _, _ = ctx.pending
         ctx.pending = None
 

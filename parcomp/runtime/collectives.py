@@ -30,6 +30,18 @@ def all_to_all(received: torch.Tensor, sent: torch.Tensor, group: dist.ProcessGr
 
 
 @timed
+def all_to_all_uneven(
+    received: torch.Tensor,
+    sent: torch.Tensor,
+    incoming: list[int],
+    outgoing: list[int],
+    group: dist.ProcessGroup,
+) -> None:
+    """The same with so many rows from each rank, and for each. Any of those may be none."""
+    dist.all_to_all_single(received, sent, incoming, outgoing, group=group)
+
+
+@timed
 def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `part` with this rank's slice of the mean of `whole`. `part` may be that slice of `whole`."""
     if _averages(group):

@@ -87,7 +87,7 @@ def check_in_step(mesh: Mesh, exchanges: int, backward_of: int | None = None) ->
         )
     if highest != -lowest:
         raise ParcompError(
-            f"under ep={mesh.ep} all ranks must send tokens to the same layers of experts, and take gradients "
-            "back from the same ones, and their calls differ in that. Batches may differ. Give all ranks the "
-            "same mode, the same no_grad, and the same inputs that require a gradient."
+            f"under ep={mesh.ep} all ranks must send tokens to the same layers of experts, and take "
+            "gradients back from the same ones, and their calls differ in that. Batches may differ. Give all "
+            "ranks the same mode, the same no_grad, and the same inputs that require a gradient."
         )

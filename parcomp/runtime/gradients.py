@@ -11,6 +11,7 @@ from parcomp.runtime import collectives, copies
 from parcomp.runtime.buffers import MASTER_DTYPE
 from parcomp.runtime.profiling import span
 from parcomp.runtime.recording import Recording
+from parcomp.runtime.routes import Section
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.runtime.shards import Piece, Shards
 
@@ -22,7 +23,7 @@ class Gradients:
         """`reached` names the parameters that get a gradient on this rank."""
         self._shards, self._reached, self._recording = shards, reached, recording
         self._whole: dict[int, torch.Tensor] = {}
-        self._in_flight: dict[int, torch.Tensor] = {}
+        self._in_flight: dict[int, list[torch.Tensor]] = {}
         # Every rank votes, but only one that misses a parameter waits to read the count.
         self._names = [piece.name for pieces in shards.trained for piece in pieces]
         if len(reached) == len(self._names):
@@ -84,24 +85,31 @@ class Gradients:
 
     def reduce(self, unit: int) -> None:
         """Starts averaging a unit's gradient over the data ranks, and adding it to `.grad`."""
-        shards, whole = self._shards, self._whole[unit]
-        mesh, link = shards.mesh, shards.reduce_link
-        present = [(piece, self._local(piece)) for piece in shards.trained[unit]]
+        shards, self._in_flight[unit] = self._shards, []
+        flat = shards.storage.units[unit].trained
+        for section in shards.sections(flat):
+            pairs = zip(flat.slots, shards.trained[unit], strict=True)
+            self._reduce(unit, section, [piece for slot, piece in pairs if section.holds(slot)])
+
+    def _reduce(self, unit: int, section: Section, pieces: list[Piece]) -> None:
+        shards, whole, route = self._shards, self._whole[unit][section.whole], section.route
+        mesh, link, first = shards.mesh, shards.reduce_link, section.own.start
+        present = [(piece, self._local(piece)) for piece in pieces]
         old = [(piece, local) for piece, local in present if local is not None]
         new = [piece for piece, local in present if local is None and self._is_reached(piece.name)]
 
-        mean = kept = shards.route.landing(whole)
+        mean = kept = route.landing(whole)
         is_as_kept = whole.dtype == MASTER_DTYPE and not shards.on_host
         if new and (mesh.shard > 1 or not is_as_kept):
             kept = shards.new_slice(mean.numel())
             mean = kept if is_as_kept and mesh.shard > 1 else mean
-        self._in_flight[unit] = kept
+        self._in_flight[unit].append(kept)
         totals = [local for _, local in old]
-        addends = [mean[piece.start : piece.stop] for piece, _ in old]
+        addends = [mean[piece.start - first : piece.stop - first] for piece, _ in old]
 
         with shards.reduce_stream.task(unit), span("reduce", shards.storage.units[unit].name):
-            shards.route.reduce(mean, whole)
-            replicas = mesh.replica_group if shards.syncing else None
+            route.reduce(mean, whole)
+            replicas = route.replicas if shards.syncing else None
             # What earlier passes have averaged is equal on all replicas, so averaging it again keeps it.
             catches_up = replicas is not None and shards.unsynced
             if old and catches_up:
@@ -112,7 +120,7 @@ class Gradients:
                 (link.download if catches_up else link.add_to_kept)(totals, addends)
             if kept is not mean:
                 link.download([kept], [mean])
-        parts = [kept[piece.start : piece.stop] for piece in new]
+        parts = [kept[piece.start - first : piece.stop - first] for piece in new]
         if self._recording and self._recording.holds(kept):
             parts = [part.detach() for part in parts]  # A view would keep its base after it had moved.
             self._recording.lend(unit, parts)

@@ -1,6 +1,7 @@
 """This process's place in the job: its device, its rank, and the groups that it communicates in."""
 
 import atexit
+import math
 import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from parcomp.runtime.nodes import Tiling, node_size, tiling
 
 CONTEXT = "parcomp_context"  # describes the groups that share a call, beyond tp
 PIPELINE = "parcomp_pipeline"
+EXPERTS = "parcomp_experts"  # and those in which tokens go to their experts
 
 # Groups are never destroyed before the default one, so models with equal degrees share theirs.
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, str | None], Group]]
@@ -53,6 +55,11 @@ class Mesh:
     across_nodes_group: Group = None
     cp: int = 1
     cp_group: Group = None
+    ep: int = 1
+    ep_group: Group = None
+    # As the shard and replica groups, among the ranks that hold the same experts.
+    expert_shard_group: Group = None
+    expert_replica_group: Group = None
     call_group: Group = None  # pp × cp × tp: the ranks with one data_rank
     pp: int = 1
     pp_group: Group = None
@@ -75,6 +82,15 @@ class Mesh:
     @property
     def cp_rank(self) -> int:
         return self.world.rank // self.tp % self.cp
+
+    @property
+    def ep_rank(self) -> int:
+        return self.world.rank // self.tp % self.ep
+
+    @property
+    def is_first_copy(self) -> bool:
+        """Whether its shard group is its model group's first. There are several if `ep` needs more ranks."""
+        return self.world.rank // self.tp % math.lcm(self.shard, self.ep) < self.shard
 
     @property
     def call_size(self) -> int:
@@ -146,6 +162,16 @@ def build_mesh(world: World, plan: Plan, ties: Collection[tuple[int, ...]] = ())
         mesh = replace(mesh, tie_groups={x: along_pipeline(1, places=x) for x in sorted(ties)})
         # NCCL sets a group up at its first use, in which all of its ranks have to take part.
         all_reduce_sum(torch.zeros(1, device=world.device), mesh.pp_group)
+    if (ep := settled(plan.ep)) > 1:
+        holding = math.lcm(shard, ep) * tp
+        mesh = replace(
+            mesh,
+            model_group=group(holding, 1),
+            ep=ep,
+            ep_group=group(ep, tp, EXPERTS),
+            expert_shard_group=group(holding // (ep * tp), ep * tp),
+            expert_replica_group=group(world.size // holding, holding),
+        )
     if plan.collectives == "hierarchical" and shard > 1:
         tiles = _agreed_tiling(world, plan, shard, tp)
         if tiles.has_two_levels:

@@ -106,7 +106,7 @@ class HierarchicalRoute(Route):
 
 
 class ExpertRoute(Route):
-    """Among the ranks of one model that hold the same experts. There may be no other, though `shard` is not 1.
+    """Among the ranks of one model that hold the same experts, which may be one though `shard` is not.
 
     Each rank's gradient is already the sum over its `ep` group's tokens.
     """

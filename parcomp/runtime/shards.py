@@ -24,9 +24,9 @@ from parcomp.runtime.fp8 import Surveyor
 from parcomp.runtime.links import HostLink, Link
 from parcomp.runtime.mesh import Mesh
 from parcomp.runtime.pinned import BlockPool, host_empty
-from parcomp.runtime.routes import route_of
+from parcomp.runtime.routes import ExpertRoute, Section, route_of, sections
 from parcomp.runtime.sharded import Ownership, ShardedTensor
-from parcomp.runtime.storage import Slot, Storage
+from parcomp.runtime.storage import Flat, Slot, Storage
 from parcomp.runtime.streams import SideStream
 
 
@@ -55,11 +55,12 @@ class Shards:
         self.plan, self.device = plan, mesh.world.device
         self.draw = Draws(seed, mesh.data_rank)
         self.route, self.on_host = route_of(mesh), masters_on_host(plan)
+        self._expert_route = ExpertRoute(mesh)
         held = self.held = storage.held_by(mesh.pp_rank)
         self.slices = [
             Flats(
-                self.new_slice(unit.trained.size // mesh.shard).zero_(),
-                torch.zeros(unit.frozen.size // mesh.shard, dtype=compute, device=self.device),
+                self.new_slice(unit.trained.own(mesh.shard)).zero_(),
+                torch.zeros(unit.frozen.own(mesh.shard), dtype=compute, device=self.device),
             )
             for unit in held.units
         ]
@@ -79,6 +80,7 @@ class Shards:
         self.relay_stream = SideStream(self.device)
         self.side_streams = [*streams, *self.route.streams, self.relay_stream]
 
+        self.calls = 0  # counted under ep, where all ranks make each one together
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
 
@@ -87,6 +89,9 @@ class Shards:
         if self.on_host:
             return host_empty(size, MASTER_DTYPE, self.device)
         return torch.empty(size, dtype=MASTER_DTYPE, device=self.device)
+
+    def sections(self, flat: Flat) -> list[Section]:
+        return sections(flat, self.route, self._expert_route)
 
     def join(self) -> None:
         """Ends a pass. From here on the host may write masters and read gradients that it keeps."""
@@ -100,7 +105,8 @@ class Shards:
         """Every rank has every parameter, of which it owns nothing if it is another stage's."""
         flat = self.storage.units[unit].trained if trained else self.storage.units[unit].frozen
         holders = self.storage.holders(unit)
-        ranges, pieces = self.route.ranges(flat.size) if self.mesh.pp_rank in holders else [], []
+        held = self.sections(flat) if self.mesh.pp_rank in holders else []
+        ranges, pieces = [x for section in held for x in section.ranges], []
         for slot in flat.slots:
             # The slice is its ranges in order, so what it has of a slot is contiguous in it.
             start, stop = (
@@ -118,7 +124,11 @@ class Shards:
         """From boxes of the slot to boxes of the parameter. A slot with copies is alike on all ranks."""
         rank, ranks = self.mesh.tp_rank, range(self.mesh.tp)
         held = list(_in_whole(slot, boxes, rank, ranks))
-        copies = tuple(box for box, holders in held if holders[0] != rank)
+        if slot.ep > 1:
+            first = self.mesh.ep_rank * slot.shape[0]
+            held = [(replace(x, offsets=(first + x.offsets[0], *x.offsets[1:])), who) for x, who in held]
+        counts = slot.ep > 1 or self.mesh.is_first_copy
+        copies = tuple(box for box, holders in held if holders[0] != rank or not counts)
         own = tuple(box for box, _ in held)
         ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device)
         anyone = (x for other in ranks if slot.has_copies for x in _in_whole(slot, boxes, other, ranks))

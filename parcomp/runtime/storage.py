@@ -37,12 +37,14 @@ class Slot:
     split: Split | None = None  # None where every such rank holds all of it
     abuts: bool = True  # whether, on every such rank, it starts where the slot before it stops
     fp8: Fp8 = Fp8()
+    ep: int = 1  # the ranks that deal out its first dimension, which counts experts
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        if self.split is None:
-            return self.shape
-        return (*self.shape[: self.split.dim], self.split.cut.size, *self.shape[self.split.dim + 1 :])
+        shape = [n * self.ep if dim == 0 else n for dim, n in enumerate(self.shape)]
+        if self.split is not None:
+            shape[self.split.dim] = self.split.cut.size
+        return tuple(shape)
 
     @property
     def has_copies(self) -> bool:
@@ -60,6 +62,13 @@ class Flat:
 
     slots: tuple[Slot, ...] = ()
     size: int = 0
+    # Under ep: the elements at its start that are this rank's experts, and the ranks they are split over.
+    experts: int = 0
+    expert_shard: int = 1
+
+    def own(self, shard: int) -> int:
+        """The elements of a rank's slice."""
+        return self.experts // self.expert_shard + (self.size - self.experts) // shard
 
     @property
     def vectors_at(self) -> int | None:
@@ -82,6 +91,11 @@ def pipeline_stages(slice_size: int) -> int:
     One piece crosses the network while the one before it moves inside the node. Each costs a latency.
     """
     return next((n for n in (4, 2) if slice_size % (8 * n) == 0 and slice_size >= n * SMALLEST_PIECE), 1)
+
+
+def expert_shard(shard: int, ep: int) -> int:
+    """Over how many ranks an expert is split: those of a shard group that `ep` gives the same experts."""
+    return shard // math.gcd(shard, ep)
 
 
 def padded_size(size: int, shard: int) -> int:
@@ -117,6 +131,7 @@ class Storage:
     tp: int = 1
     tp_rank: int = 0
     fp8: bool = False
+    ep: int = 1
     # In a pipeline: the units that each stage reads. Stage s runs on the ranks with pp_rank s % pp.
     stages: tuple[tuple[int, ...], ...] = ()
     pp: int = 1

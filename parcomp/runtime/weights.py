@@ -10,6 +10,7 @@ from parcomp.runtime.fp8 import Key, Survey
 from parcomp.runtime.links import Link
 from parcomp.runtime.profiling import span
 from parcomp.runtime.recording import Recording
+from parcomp.runtime.routes import Route
 from parcomp.runtime.shards import Shards
 
 
@@ -54,7 +55,9 @@ class Weights:
                     if isinstance(whole, InFp8):
                         self._gather_in_fp8(key, whole.matrices)
                     elif whole is not part:
-                        self._gather(whole, part, on_host=shards.on_host and part is parts.trained)
+                        described, on_host = shards.storage.units[unit], shards.on_host and key[1]
+                        for x in shards.sections(described.trained if key[1] else described.frozen):
+                            self._gather(x.route, whole[x.whole], part[x.own], on_host)
 
     def wait(self, unit: int) -> Gathered:
         """A unit's whole weights, for computation issued from now on."""
@@ -66,8 +69,7 @@ class Weights:
         self._shards.gather_stream.wait(unit)
         del self._held[unit]
 
-    def _gather(self, whole: torch.Tensor, part: torch.Tensor, on_host: bool) -> None:
-        route = self._shards.route
+    def _gather(self, route: Route, whole: torch.Tensor, part: torch.Tensor, on_host: bool) -> None:
         pieces = list(part.chunk(route.stages(len(whole))))
         if on_host or part.dtype != whole.dtype:
             # The cast or upload lands where the in-place collective expects this rank's share.

@@ -22,6 +22,7 @@ _CHOSEN = (
     "shard",
     "tp",
     "cp",
+    "ep",
     "pp",
     "microbatches",
     "cp_attention",
@@ -41,7 +42,7 @@ def as_planned(source: Source, plan: Plan, ranks: int | None, note: Note) -> tup
     inquiry = inquire(model, plan, example)
     machine = inquiry.study.machine
     if plan.nodes is None and isinstance(plan.shard, int):
-        least = math.lcm(plan.shard, 1 if plan.cp == "auto" else plan.cp)
+        least = math.lcm(plan.shard, *(n for n in (plan.cp, plan.ep) if isinstance(n, int)))
         least *= math.prod(n for n in (plan.tp, plan.pp) if isinstance(n, int))
         machine = replace(machine, world=least) if machine.world % least else machine
     outcome = best(inquiry.study.on(machine), inquiry.asked)

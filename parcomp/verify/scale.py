@@ -16,6 +16,7 @@ Note = Callable[[str], None]
 _COMFORTABLE_RANKS = 8
 _MOST_RANKS_UNASKED = 16
 _TWO_LEVELS = 4  # the fewest ranks of a shard group that make several nodes of several
+_FEW_EXPERT_RANKS = 4
 OF_THE_JOB = ("cluster", "nodes", "memory", "host_memory")
 
 
@@ -34,6 +35,8 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
             f"cp={cp}{named} needs a multiple of {cp * others} ranks on this machine. Check a lower cp, or "
             f"start them all with --ranks {cp * others}."
         )
+    plan = _fit_ep(plan, others, ranks, note)
+    cp = math.lcm(cp, plan.ep if isinstance(plan.ep, int) else 1)  # Both take their ranks as cp does.
     has_levels = plan.collectives == "hierarchical" and _TWO_LEVELS * others <= (ranks or _MOST_RANKS_UNASKED)
     least = _TWO_LEVELS if has_levels else 2
     if plan.shard == "auto":
@@ -72,8 +75,21 @@ def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
     return _on_one_machine(replace(plan, shard=shard), ranks, others, note), ranks
 
 
+def _fit_ep(plan: Plan, others: int, ranks: int | None, note: Note) -> Plan:
+    """A shrunk model has at most 8 experts, and a few ranks show all that more would."""
+    if not isinstance(plan.ep, int) or plan.ep == 1:
+        return plan
+    fewer = _FEW_EXPERT_RANKS if others == 1 else 2
+    if ranks is None and plan.ep > fewer and plan.ep % fewer == 0:
+        note(f"ep={plan.ep}: checking ep={fewer} instead.")
+        return replace(plan, ep=fewer)
+    if ranks is not None and ranks % (plan.ep * others):
+        raise PlanError(f"--ranks {ranks} is no multiple of the {plan.ep * others} that ep={plan.ep} needs.")
+    return plan
+
+
 def _without_global_tokens(plan: Plan, smallest_world: int, note: Note) -> Plan:
-    # Also refuses what is not built. Tokens that do not divide among the fewest ranks divide among no more.
+    # Tokens that do not divide among the fewest ranks divide among no more.
     resolve(replace(plan, accumulate=1), world=smallest_world, on_gpu=False)
     if plan.global_tokens is not None:
         note(f"global_tokens={plan.global_tokens} is left out: it only sizes the real job's batches.")

@@ -91,7 +91,9 @@ def test_a_near_miss_runs_as_it_is_written_without_ep():
 
 
 def test_plans_that_cannot_hold_say_what_would():
-    with pytest.raises(PlanError, match=r"ep=3 does not divide the 4 experts in 0\.wide\. Use one of 1, 2, 4"):
+    with pytest.raises(
+        PlanError, match=r"ep=3 does not divide the 4 experts in 0\.wide\. Use one of 1, 2, 4"
+    ):
         plan = Plan(ep=3, precision="bf16", cluster=parcomp.Cluster(gpus_per_node=3))
         parcomp.explain(mixtures(layers=1), plan, example=(rows(0),))
     for fields, message in (

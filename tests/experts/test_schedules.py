@@ -1,4 +1,4 @@
-"""Under any plan, and whatever sizes and placements their calls have, all ranks meet in the same exchanges."""
+"""Under any plan, whatever their calls and placements, all ranks meet in the same exchanges."""
 
 import functools
 import inspect
@@ -50,7 +50,9 @@ def drawn_job(rng, tp, cp, ep, kinds):
         kind, share = rng.choice(kinds), rng.random()
         programs = [derived(tp, cp, ep, kind, rank) for rank in range(tp)]
         recipe = tuple(
-            Changes(frozenset(x for x in keys(s.segment).values() if rng.random() < share and x[0] != "input"))
+            Changes(
+                frozenset(x for x in keys(s.segment).values() if rng.random() < share and x[0] != "input")
+            )
             for s in programs[0].steps
         )
         schedules += [pipeline.finish(program, plan, recipe) for program in programs] * cp
