@@ -44,10 +44,10 @@ def compile(
     """Shards and compiles a model in place, and returns it. Every rank calls this.
 
     `example` is one call's arguments, as a tuple or as a dict of keywords. A transformers model needs none.
-    Without one, another model is traced at its first call, and cannot have `tp`, `cp` or `pp`. `weights`
-    is a Hugging Face id or a folder of safetensors, of which each rank reads its own part. `seed` decides the
-    other initial weights of a model built on `meta`; a model that holds weights starts from rank 0's. If this
-    raises, the model is as it was.
+    Without one, another model is traced at its first call, and cannot have `tp`, `cp`, `ep` or `pp`.
+    `weights` is a Hugging Face id or a folder of safetensors, of which each rank reads its own part. `seed`
+    decides the other initial weights of a model built on `meta`; a model that holds weights starts from rank
+    0's. If this raises, the model is as it was.
     """
     world = join_world()
     start_triton(world.device)

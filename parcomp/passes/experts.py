@@ -251,12 +251,13 @@ def _rewritten(graph: Graph, node: Node) -> Node | None:
     arrival: list[Node] = []
     if ranks > 1:
         traffic = run(ops.count_rows, ends, ranks)
-        rows, scales = (run(ops.dispatch, x, traffic) for x in (rows, scales))
+        # Backward then sends the rows first, so that a weight's gradient is computed while they travel.
+        scales, rows = (run(ops.dispatch, x, traffic) for x in (scales, rows))
         *arrival, ends = three(ops.regroup, traffic, order)
         # Rows arrive rank by rank, which for a single expert is already their order.
         arrival = arrival if experts > ranks else []
     if arrival:
-        rows, scales = (run(ops.reorder, x, *arrival) for x in (rows, scales))
+        scales, rows = (run(ops.reorder, x, *arrival) for x in (scales, rows))
     rows = run(ops.grouped_linear, rows, gate_up.weight, ends, gate_up.transposed)
     rows = cast(graph, run(ops.gated_rows, rows, scales, mixture.activation), val(down.x).dtype)
     rows = run(ops.grouped_linear, rows, down.weight, ends, down.transposed)

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 import parcomp
 from parcomp import Plan
 from parcomp.cli.app import app
+from parcomp.ir.graph import packet, val
+from parcomp.ir.operators import ops
 from parcomp.plan.machine import Machine
 from parcomp.planner.search import search
 from parcomp.planner.study import Study
@@ -56,6 +58,12 @@ def test_tokens_travel_in_place_of_the_experts_weights():
     assert not sent(replicated, "expert shard")
 
 
+def test_a_weights_gradient_is_computed_while_the_rows_return():
+    layer = next(x.segment for x in priced(ep=8).placed.program.steps if x.layer is not None)
+    rows = next(x for x in layer.backward if packet(x) is ops.combine and val(x).ndim == 2)
+    assert packet(layer.backward[layer.backward.index(rows) + 1]) is ops.grouped_weight_grad
+
+
 @slow
 def test_the_planner_deals_experts_out_where_their_weights_outweigh_the_tokens():
     asked = replace(SIZES, ep="auto", nodes=2)
@@ -67,7 +75,7 @@ def test_the_planner_deals_experts_out_where_their_weights_outweigh_the_tokens()
 
 @slow
 def test_a_layer_under_a_tight_budget_keeps_what_it_received():
-    outcome = priced(shard=8, ep=8, recompute="auto", memory=1)
+    outcome = priced(shard=8, ep=8, recompute="auto", memory=1, batch=32)
     layer = next(step.segment for step in outcome.placed.program.steps if step.layer is not None)
     again = [str(node.target) for node in layer.backward if node in layer.placements]
     assert "parcomp.grouped_linear.default" in again and not any("dispatch" in name for name in again)
