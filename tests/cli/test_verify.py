@@ -110,3 +110,11 @@ def test_help_and_plan_errors_do_not_import_torch(line, code):
 def test_names_stay_text(capsys):
     say("[bold]a[/x] :smile: \x1b[2J")
     assert capsys.readouterr().out == "[bold]a[/x] :smile: \\x1b[2J\n"
+
+
+@pytest.mark.slow
+def test_expert_parallelism_is_checked_on_fewer_ranks(verify):
+    done = verify("qwen3-30b-a3b --ep 16 --json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["ranks"], report["plan"]["ep"]) == (0, 4, 4)
+    assert "ep=16: checking ep=4 instead." in report["notes"]

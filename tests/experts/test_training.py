@@ -14,7 +14,7 @@ from parcomp.passes.place import Changes, keys
 from tests.checkpoint import runs
 from tests.generation.test_generate import check as check_generation
 from tests.models import on_meta, padded, ragged, tiny, tokens, with_lora
-from tests.oracle import Trial, accumulate, one_batch, two_live_calls, weights
+from tests.oracle import Trial, accumulate, compare_gradients, gradients, one_batch, two_live_calls, weights
 from tests.ranks import on_ranks
 
 slow = pytest.mark.slow
@@ -199,3 +199,24 @@ def test_weights_are_exported_and_read_by_their_boxes(tmp_path):
     parcomp.compile(model, parcomp.Plan(ep=4, shard=2)).save_pretrained(tmp_path / "out")
     loaded = parcomp.compile(on_meta("mixtral"), parcomp.Plan(ep=2, shard=4), weights=tmp_path / "out")
     runs.assert_same(weights(loaded), want)
+
+
+@slow
+@on_ranks(2)
+def test_fp8_attention_beside_dealt_experts_has_the_gradients_that_it_has_without_ep():
+    found = []
+    for ep in (1, 2):
+        model = parcomp.compile(tiny(layers=1, **EVERY_EXPERT), parcomp.Plan(ep=ep, precision="fp8"))
+        model(**tokens(model.data_rank, rows=2, length=16)).loss.backward()
+        assert "fp8_linear" in model.generated_code
+        check_is_dealt_out(model)
+        found.append(gradients(model))
+    compare_gradients(*found)
+
+
+@slow
+@on_ranks(2)
+def test_a_pipeline_runs_the_same_kernels_without_ep():
+    trial = Trial(tiny("mixtral"), pp=2)
+    trial.check(one_batch(tokens, rows=4))
+    assert "kernels.grouped_weight_grad(" in trial.model.generated_code
