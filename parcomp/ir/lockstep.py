@@ -5,19 +5,20 @@ streams that let the host go on can only stall less.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from parcomp.ir.digests import described
 from parcomp.ir.exchanges import communicates, group_of
 from parcomp.ir.launch import launches
-from parcomp.ir.schedule import Action, Schedule, ScheduleError, check
+from parcomp.ir.program import Program
+from parcomp.ir.schedule import Action, Schedule, ScheduleError, Task, check
 from parcomp.ir.statements import calls_in
 
 
-class _Meeting(NamedTuple):
+class Meeting(NamedTuple):
     group: str
-    ranks: range
+    ranks: Sequence[int]
     what: str
 
 
@@ -25,9 +26,13 @@ def check_together(schedules: Sequence[Schedule], shard: int) -> None:
     """`schedules` are those of one call on each rank, in the order of the ranks."""
     for schedule in {id(x): x for x in schedules}.values():
         check(schedule)
-    queues = [deque(_meetings(x, rank, len(schedules), shard)) for rank, x in enumerate(schedules)]
+    play(meetings(x.program, x.tasks, rank, len(schedules), shard) for rank, x in enumerate(schedules))
 
-    def is_ready(meeting: _Meeting) -> bool:
+
+def play(ranks: Iterable[Iterable[Meeting]]) -> None:
+    queues = [deque(own) for own in ranks]
+
+    def is_ready(meeting: Meeting) -> bool:
         return all(queues[rank] and queues[rank][0] == meeting for rank in meeting.ranks)
 
     while waiting := [(rank, queue[0]) for rank, queue in enumerate(queues) if queue]:
@@ -39,17 +44,18 @@ def check_together(schedules: Sequence[Schedule], shard: int) -> None:
             queues[rank].popleft()
 
 
-def _meetings(schedule: Schedule, rank: int, world: int, shard: int) -> Iterator[_Meeting]:
-    program, tp = schedule.program, schedule.program.storage.tp
+def meetings(program: Program, tasks: Iterable[Task], rank: int, world: int, shard: int) -> Iterator[Meeting]:
+    """In a pipeline, `world` is the number of ranks at one place."""
+    tp = program.storage.tp
     shapes = {"tp": (tp, 1), "cp": (program.cp, tp), "shard": (shard, tp)}
     shapes["replicas"] = world // (shard * tp), shard * tp
 
-    def meeting(group: str, what: str) -> _Meeting:
+    def meeting(group: str, what: str) -> Meeting:
         size, stride = shapes[group]
         first = rank - rank // stride % size * stride
-        return _Meeting(group, range(first, first + size * stride, stride), what)
+        return Meeting(group, range(first, first + size * stride, stride), what)
 
-    for task in schedule.tasks:
+    for task in tasks:
         yield from (meeting(group, str(task)) for group in _OF_WEIGHTS.get(task.action, ()))
         if task.action in (Action.COMPUTE, Action.EXCHANGE):
             segment = program.steps[task.subject].segment

@@ -105,13 +105,35 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *itertools.product(["ep", "pp"], [2, "auto"]),
-        ("microbatches", 1),
+        *itertools.product(["ep"], [2, "auto"]),
     ],
 )
 def test_what_is_not_built_is_refused_not_ignored(field, value):
     with pytest.raises(PlanError, match=f"{field}={value!r} .* not built yet. (Use|Leave) {field}"):
         on_cpus(**{field: value})
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"pp": 3}, "pp=3 does not divide the world size, 8. Use pp=1, 2, 4 or 8"),
+        ({"pp": "auto"}, "pp='auto' is chosen by the sizes of a call"),
+        ({"pp": 2, "shard": 8}, "shard=8 does not divide the world size over pp=2, 4.* multiple of 16 ranks"),
+        ({"microbatches": 4}, "microbatches=4 is for a pipeline, and pp=1"),
+        ({"interleave": 2}, "interleave=2 is for a pipeline, and pp=1"),
+        ({"pp": 2, "batch": 3, "microbatches": 4}, "microbatches=4 is more than the 3 rows"),
+        ({"pp": 4, "interleave": 2}, "interleave=2 is more stages than the model has layers, 6"),
+    ],
+)
+def test_a_pipeline_that_cannot_be_is_refused(fields, message):
+    with pytest.raises(PlanError, match=message):
+        resolve(Plan(**fields), world=8, on_gpu=False, layers=6)
+
+
+def test_pp_takes_its_ranks_from_the_data_ranks():
+    plan = resolve(Plan(pp=2, tp=2, seq_len=16, global_tokens=1024), world=8, on_gpu=False, layers=6)
+    assert (plan.shard, plan.batch, plan.microbatches, plan.keep_gathered) == (2, 32, 8, 6)
+    assert resolve(plan, world=8, on_gpu=False, layers=6) == plan
 
 
 def test_tp_takes_its_ranks_from_the_data_ranks():
