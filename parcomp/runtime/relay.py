@@ -193,12 +193,20 @@ class Relay:
         sent: list[collectives.Parcel] = []
         received: list[collectives.Parcel] = []
         for done in messages(passes, len(self._wiring.onward) + 1):
-            if done.microbatch >= self._count:
+            if done.microbatch >= self._count or self._place not in (
+                done.stage % pp,
+                done.following.stage % pp,
+            ):
                 continue
+            types = self._wiring.types(*self._sizes_of(done.microbatch))
             if done.stage % pp == self._place:
+                for (
+                    value,
+                    x,
+                ) in leaving.items():  # NCCL would not notice, and the receiver would read nonsense.
+                    assert (list(x.shape), x.dtype) == types[value], f"value {value} is not of its type"
                 sent += [(done.following.stage % pp, x.contiguous()) for x in leaving.values()]
-            elif done.following.stage % pp == self._place:
-                types = self._wiring.types(*self._sizes_of(done.microbatch))
+            else:
                 new = {
                     x: torch.empty(types[x][0], dtype=types[x][1], device=shards.device)
                     for x in self._carried(done)

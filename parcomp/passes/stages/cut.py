@@ -67,7 +67,8 @@ def results_of(program: Program) -> tuple[Value, ...]:
 def crossings(program: Program) -> tuple[list[tuple[Value, ...]], list[tuple[Value, ...]]]:
     """After each stage but the last: the values that go on, and those whose gradient comes back.
 
-    A value that a later stage reads is handed on by the stages in between.
+    A value that a later stage reads is handed on by the stages in between. They are in the order of their
+    readers, since a model may make its masks in the order of a set, which differs between processes.
     """
     made: dict[Value, int] = {}
     read: dict[Value, int] = {}
@@ -80,8 +81,8 @@ def crossings(program: Program) -> tuple[list[tuple[Value, ...]], list[tuple[Val
         seeded.update(x for x, seed in zip(step.outputs, step.segment.cotangents, strict=True) if seed)
     edges = range(len(program.storage.stages) - 1)
     return (
-        [tuple(x for x, stage in made.items() if stage <= edge < read.get(x, 0)) for edge in edges],
-        [tuple(x for x in made if x in seeded and made[x] <= edge < returned.get(x, 0)) for edge in edges],
+        [tuple(x for x in read if x in made and made[x] <= edge < read[x]) for edge in edges],
+        [tuple(x for x in read if x in seeded and made[x] <= edge < returned.get(x, 0)) for edge in edges],
     )
 
 

@@ -32,9 +32,7 @@ from parcomp.passes.loss import MEAN, SUM
 from parcomp.passes.partition import mark_edges
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import dims
-from parcomp.passes.stages.rows import Is, Proof, Rows
-
-_ELEMENTWISE_LOSSES = (aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss)
+from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows
 
 
 def split_batch(trace: Trace, tp: int) -> Microbatches:
@@ -122,7 +120,7 @@ def _mean_as_sum(graph: Graph, node: Node, batch: Any) -> Node | None:
     op = packet(node)
     if op is aten.squeeze:  # It would squeeze a microbatch of one row.
         return call(graph, aten.reshape.default, node.args[0], shape(node)) if has_rows(node) else None
-    is_reduction = op in (aten.mean, aten.sum, aten.cross_entropy_loss, *_ELEMENTWISE_LOSSES)
+    is_reduction = op in (aten.mean, aten.sum, aten.cross_entropy_loss, *ELEMENTWISE_LOSSES)
     if not is_reduction or not has_rows(x := node.all_input_nodes[0]) or has_rows(node):
         return None
     given = arguments(node)
@@ -135,7 +133,7 @@ def _mean_as_sum(graph: Graph, node: Node, batch: Any) -> Node | None:
         return call(graph, aten.div.Tensor, _unless_empty(graph, total, count), count)
     if val(node).dtype not in (torch.float32, torch.bfloat16):
         return None
-    if op in _ELEMENTWISE_LOSSES:
+    if op in ELEMENTWISE_LOSSES:
         x = call(graph, node.target, *(given | {"reduction": 0}).values())
     along = given.get("dim") or list(range(val(x).ndim))
     total = call(graph, aten.sum.dim_IntList, x, along, given.get("keepdim", False), dtype=torch.float32)

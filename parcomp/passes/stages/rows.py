@@ -25,6 +25,7 @@ from parcomp.passes.partition.rules import TYPE_ONLY, rules_for
 from parcomp.passes.partition.strategy import operands, outputs
 from parcomp.passes.rowwise import RESHAPES, SCATTERS, dims, signature
 
+ELEMENTWISE_LOSSES = (aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss)
 # Every element of these is made alike.
 _FILLS = (aten.zeros, aten.ones, aten.full, aten.empty, aten.rand, aten.randn, *TYPE_ONLY)
 
@@ -47,8 +48,9 @@ Held = Rows | Is
 
 
 class Proof:
-    """How microbatches hold each value. What follows from the call's inputs alone is `given`: where that
-    mixes rows it is `early`, and is computed for the whole batch before the microbatches take their parts.
+    """How microbatches hold each value. What follows from the call's inputs alone is `given`. Of that, what
+    mixes rows or serves several layers is `early`: every rank computes it for the whole batch, and the
+    microbatches take their parts. So no stage has to send a mask or a table of positions.
     """
 
     def __init__(self, graph: Graph, batch: Dimension) -> None:
@@ -61,6 +63,7 @@ class Proof:
         for sort in (node for node in graph.nodes if packet(node) is aten.sort):
             found = through_experts(sort, tokens, lambda node: list(ways_of(node, tokens)))
             self._experts |= {node: (way, sort) for node, way in found.items()}
+        self._weights_before = _weights_before(graph)
         self._known: dict[object, list[Held] | None] = {}
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -85,7 +88,8 @@ class Proof:
             found = self._known[key]
         if is_given:
             self.given.update((node, *made))
-        if is_given and (found is None or Is.ADDEND in found or is_check(node)):
+        lasts = any(self._weights_before[y] != self._weights_before[node] for x in made for y in x.users)
+        if is_given and (found is None or Is.ADDEND in found or is_check(node) or lasts):
             self.early.update((node, *made))
             found = [self._by_shape(x) for x in made]
         self.held[node] = Is.JOINED if found is None else Is.SAME
@@ -119,6 +123,9 @@ class Proof:
             return [Rows(0)] if {*read} == {Rows(0)} and list(outputs(node).values()) == [0] else None
         if op is aten.embedding and arguments(node)["scale_grad_by_freq"]:
             return None
+        if op in ELEMENTWISE_LOSSES or op is aten.broadcast_tensors:
+            is_alike = len({dims(val(x)) for x in (*operands(node), *made)}) == len({*read}) == 1
+            return read[:1] * len(made) if is_alike else None
         if op is aten.cross_entropy_loss:
             return self._cross_entropy(node, read)
         rules = (rule for rule in rules_for(node) if isinstance(rule, FactorRule))
@@ -201,6 +208,16 @@ class Proof:
         if len(found) != 1 or self._varies(each := sympy.cancel(shape[found[0]] / self._batch)):
             return None
         return found[0] if _is_product(each) else None
+
+
+def _weights_before(graph: Graph) -> dict[Node, int]:
+    """For each node, how many parameters the nodes before it have read."""
+    read: set[Node] = set()
+    found = {}
+    for node in graph.nodes:
+        found[node] = len(read)
+        read.update(filter(parameter_name, node.all_input_nodes))
+    return found
 
 
 def _is_product(size: Any) -> bool:
