@@ -21,6 +21,7 @@ _SHOWN_FIELDS = (
     "shard",
     "tp",
     "cp",
+    "ep",
     "pp",
     "batch",
     "seq_len",
@@ -57,7 +58,7 @@ def _summary(estimate: Estimate) -> dict[str, Any]:
     fields = {
         name: getattr(plan, name)
         for name in _SHOWN_FIELDS
-        if name not in ("cp", "pp") or getattr(plan, name) != 1
+        if name not in ("cp", "ep", "pp") or getattr(plan, name) != 1
     }
     return {
         "hardware": f"{job.world} × {cluster.gpu}",

@@ -7,7 +7,6 @@ from torch import nn
 
 import parcomp
 from parcomp import Plan, PlanError
-from parcomp.plan import resolve
 from tests.lowering import lower, source
 from tests.oracle import Trial, backward_through
 from tests.ranks import on_ranks
@@ -90,21 +89,12 @@ def test_a_near_miss_runs_as_it_is_written_without_ep():
     assert "grouped_mm" in source(lower(mixtures(fault="descending", layers=1), rows(0), precision="bf16"))
 
 
-def test_plans_that_cannot_hold_say_what_would():
+def test_an_ep_that_does_not_divide_the_experts_names_those_that_do():
     with pytest.raises(
         PlanError, match=r"ep=3 does not divide the 4 experts in 0\.wide\. Use one of 1, 2, 4"
     ):
         plan = Plan(ep=3, precision="bf16", cluster=parcomp.Cluster(gpus_per_node=3))
         parcomp.explain(mixtures(layers=1), plan, example=(rows(0),))
-    for fields, message in (
-        ({"ep": 3}, "ep=3 does not divide the world size, 4. Use ep=1, 2 or 4"),
-        ({"ep": 4, "tp": 2}, "ep=4 times tp=2 does not divide the world size, 4. Use ep=1 or 2"),
-        ({"ep": "auto"}, "ep='auto' is chosen by the sizes of a call"),
-        ({"ep": 2, "kernels": "torch"}, "ep=2 needs parcomp's kernels"),
-        ({"ep": 2, "pp": 2}, "ep=2 does not run in a pipeline"),
-    ):
-        with pytest.raises(PlanError, match=message):
-            resolve(Plan(**fields), world=4, on_gpu=False)
 
 
 @on_ranks(2)

@@ -103,14 +103,18 @@ def test_global_tokens_is_exact_and_stable_or_every_suggestion_is():
 
 
 @pytest.mark.parametrize(
-    ("field", "value"),
+    ("fields", "message"),
     [
-        *itertools.product(["ep"], [2, "auto"]),
+        ({"ep": 3}, "ep=3 does not divide the world size, 4. Use ep=1, 2 or 4"),
+        ({"ep": 4, "tp": 2}, "ep=4 times tp=2 does not divide the world size, 4. Use ep=1 or 2"),
+        ({"ep": "auto"}, "ep='auto' is chosen by the sizes of a call"),
+        ({"ep": 2, "kernels": "torch"}, "ep=2 needs parcomp's kernels"),
+        ({"ep": 2, "pp": 2}, "ep=2 does not run in a pipeline"),
     ],
 )
-def test_what_is_not_built_is_refused_not_ignored(field, value):
-    with pytest.raises(PlanError, match=f"{field}={value!r} .* not built yet. (Use|Leave) {field}"):
-        on_cpus(**{field: value})
+def test_an_ep_that_cannot_be_is_refused(fields, message):
+    with pytest.raises(PlanError, match=message):
+        on_cpus(**fields)
 
 
 @pytest.mark.parametrize(

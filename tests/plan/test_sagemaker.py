@@ -78,9 +78,9 @@ def test_the_offloading_switch_neither_starts_nor_forbids_offload(switch):
     assert loaded({"sm_activation_offloading": switch})[0] == Plan()
 
 
-def test_a_degree_that_is_not_built_loads_and_is_then_refused():
-    with pytest.raises(PlanError, match="not built yet"):
-        resolve(loaded({"expert_parallel_degree": 2})[0], world=8, on_gpu=True)
+def test_an_expert_degree_leaves_all_ranks_to_shard_over():
+    plan = resolve(loaded({"expert_parallel_degree": 2})[0], world=8, on_gpu=True)
+    assert (plan.ep, plan.shard) == (2, 8)
 
 
 def test_plan_fields_may_stand_beside_the_keys(tmp_path):
@@ -132,7 +132,7 @@ def test_the_command_line_tells_on_standard_error(tmp_path):
     tiny_config().save_pretrained(tmp_path / "model")
     command = ["explain", str(tmp_path / "model"), str(path), "--seq-len", "16", "--json"]
     refused = CliRunner().invoke(app, command)
-    assert refused.exit_code == 2 and "ep=8 needs expert parallelism" in refused.stderr
+    assert refused.exit_code == 2 and "ep=8 times tp=2 does not divide" in refused.stderr
     result = CliRunner().invoke(app, [*command, "--cp", "1", "--ep", "1", "--tp", "1"])
     assert result.exit_code == 0, result.stderr
     plan = json.loads(result.stdout)["plan"]
