@@ -19,7 +19,7 @@ from tests.ranks import on_ranks
 
 slow = pytest.mark.slow
 # Rounding cannot change a token's route where it goes to every expert.
-EVERY_EXPERT = {"family": "qwen3_moe", "num_experts_per_tok": 4}
+EVERY_EXPERT = {"num_experts_per_tok": 4}
 
 
 def two_batches(rank):
@@ -40,11 +40,11 @@ def check_is_dealt_out(model):
     ("world", "family", "plan"),
     [
         (2, "mixtral", {"ep": 2}),
-        (4, "qwen3_moe", {"ep": 2, "shard": 4, "recompute": "full"}),
         *(
             pytest.param(*case, marks=slow)
             for case in (
                 (2, "qwen3_moe", {"ep": 1}),
+                (4, "qwen3_moe", {"ep": 2, "shard": 4, "recompute": "full"}),
                 (2, "qwen3_moe", {"ep": 2, "shard": 1, "recompute": "none"}),
                 (4, "qwen3_moe", {"ep": 4, "shard": 2}),
                 (4, "mixtral", {"ep": 2, "shard": 2, "offload": "all"}),
@@ -153,7 +153,7 @@ def test_frozen_weights(trained):
 @pytest.mark.parametrize("plan", [{"ep": 1}, {"ep": 2}, {"ep": 2, "shard": 1, "reduce": "bf16"}], ids=str)
 @on_ranks(2)
 def test_bf16(plan):
-    trial = Trial(tiny(**EVERY_EXPERT), precision="bf16", **plan)
+    trial = Trial(tiny("qwen3_moe", **EVERY_EXPERT), precision="bf16", **plan)
     trial.check_in_bf16(one_batch(tokens, length=32))
     check_is_dealt_out(trial.model)
 
@@ -206,7 +206,7 @@ def test_weights_are_exported_and_read_by_their_boxes(tmp_path):
 def test_fp8_attention_beside_dealt_experts_has_the_gradients_that_it_has_without_ep():
     found = []
     for ep in (1, 2):
-        model = parcomp.compile(tiny(layers=1, **EVERY_EXPERT), parcomp.Plan(ep=ep, precision="fp8"))
+        model = parcomp.compile(tiny("qwen3_moe", layers=1, **EVERY_EXPERT), parcomp.Plan(ep=ep, precision="fp8"))
         model(**tokens(model.data_rank, rows=2, length=16)).loss.backward()
         assert "fp8_linear" in model.generated_code
         check_is_dealt_out(model)

@@ -133,9 +133,9 @@ def check_in_bf16(trial, seed, delay):
     trial.check_bf16_gradients(two_steps(seed, "cpu")[1])
 
 
-def deep_trial(family="llama", layers=6, tied=False, **plan):
+def deep_trial(family="llama", layers=6, tied=False, config=None, **plan):
     """Six layers use each weight and gradient buffer three times."""
-    return Trial(tiny(family, layers=layers, tie_word_embeddings=tied), **plan)
+    return Trial(tiny(family, layers=layers, tie_word_embeddings=tied, **config or {}), **plan)
 
 
 def check_under(delays, precision, **options):

@@ -21,7 +21,8 @@ def test_training_in_bf16_matches_under_every_delay(plan):
     def delays(trial):
         return held_back(shards_of(trial).tensor_stream), *map(delayed, ("gather", "reduce", "compute"))
 
-    check_is_dealt_out(check_under(delays, "bf16", layers=3, **EVERY_EXPERT, **plan).model)
+    trial = check_under(delays, "bf16", family="qwen3_moe", config=EVERY_EXPERT, layers=3, **plan)
+    check_is_dealt_out(trial.model)
 
 
 @on_ranks(2, pool="gpu_ranks")
