@@ -121,7 +121,7 @@ def grouped_weight_grad_kernel(
     tl.store(out + place, total, (row < HEIGHT) & (column < WIDTH))
 
 
-def _has_torchs_kernel(x: Tensor) -> bool:
+def _is_on_hopper(x: Tensor) -> bool:
     return x.is_cuda and bool(hopper_processors(x.device))
 
 
@@ -129,7 +129,7 @@ def _suits_torch(x: Tensor, weight: Tensor) -> bool:
     """It wants bf16 in rows that start at multiples of 16 bytes, and fewer than 1,024 experts."""
     is_aligned = all(t.is_contiguous() and not t.data_ptr() % 16 for t in (x, weight))
     is_aligned = is_aligned and not any(n % 8 for n in weight.shape[1:])
-    return x.dtype == torch.bfloat16 and is_aligned and len(weight) < 1024 and _has_torchs_kernel(x)
+    return x.dtype == torch.bfloat16 and is_aligned and len(weight) < 1024 and _is_on_hopper(x)
 
 
 def _groups(ends: Tensor) -> list[slice]:

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import parcomp
@@ -12,9 +13,11 @@ from parcomp import Plan
 from parcomp.cli.app import app
 from parcomp.ir.graph import packet, val
 from parcomp.ir.operators import ops
+from parcomp.measure import rehearsal
 from parcomp.plan.machine import Machine
 from parcomp.planner.search import search
 from parcomp.planner.study import Study
+from parcomp.report.inquiry import inquire
 from tests.models import on_meta, ragged, tiny, tiny_config, tokens
 from tests.oracle import Trial, one_batch
 from tests.planner.studies import wide
@@ -107,3 +110,12 @@ def test_commands_show_it(tmp_path):
     assert {x["plan"]["ep"] for x in json.loads(run("search", "--tp", "1", "--json"))} == {4}
     run("graph", "-o", str(tmp_path / "graph.html"))
     assert "dispatch" in (tmp_path / "graph.html").read_text()
+
+
+@slow
+def test_a_rehearsal_runs_the_priced_program_on_an_even_load(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model = on_meta("mixtral", vocab_size=256)
+    inquiry = inquire(model, Plan(ep=4, shard=8, batch=2, seq_len=16))
+    assert rehearsal.rehearse(inquiry.study, inquiry.outcome, 1, lambda stage: None).is_finite
+    assert "ep.dispatch(" in model.generated_code

@@ -109,7 +109,7 @@ def test_grouped_gemms_match_autograd(make, small_tiles, counts, transposed, lay
 
 def test_torchs_gemm_is_given_only_what_it_takes(make, small_tiles, monkeypatch):
     if make.device == "cpu":
-        monkeypatch.setattr(kernel_module("grouped"), "_has_torchs_kernel", lambda x: True)
+        monkeypatch.setattr(kernel_module("grouped"), "_is_on_hopper", lambda x: True)
     for width, transposed in ((16, False), (16, True), (12, False)):
         check_grouped(make, [3, 0, 5], width, 8, transposed)
 
