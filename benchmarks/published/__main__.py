@@ -14,7 +14,7 @@ from rich.progress import track
 from benchmarks.published import fit
 from benchmarks.published.plot import plot
 from benchmarks.published.pricing import Priced, price
-from benchmarks.published.runs import ABLATION, CONTEXT, FITTED, FOUNDRY, SCALING, read_runs
+from benchmarks.published.runs import ABLATION, AXES, FITTED, FOUNDRY, OTHERS, SCALING, read_runs
 from parcomp import ParcompError
 
 BOUNDS = {SCALING: 0.06, FOUNDRY: 0.08}
@@ -42,9 +42,12 @@ def main() -> int:
 
 def report(priced: Sequence[Priced]) -> bool:
     """Whether the mean errors are inside their bounds, and the ablation is in its published order."""
-    names = "Table Model GPU Nodes Batch shard tp cp recompute Stack Published Predicted Error"
-    print("Tokens/s for each GPU.\n")
-    _table(names.split(), [_row(x) for x in priced])
+    names = "Table Model GPU Nodes Batch shard tp cp pp recompute Stack Published Predicted Error Capped"
+    plain = [x for x in priced if x.run.table == OTHERS and x.run.is_capped and x.run.plan.kernels != "torch"]
+    rates = fit.fit_rates(plain) if plain else {}
+    print("Tokens/s for each GPU. Capped is the error with these rates, from the runs without tp, cp or pp:")
+    print(", ".join(f"{name} = {value:.0f}" for name, value in rates.items()), end="\n\n")
+    _table(names.split(), [_row(x, rates) for x in priced])
     tables = {
         name: [x for x in priced if x.run.table == name]
         for name in dict.fromkeys(x.run.table for x in priced)
@@ -55,11 +58,11 @@ def report(priced: Sequence[Priced]) -> bool:
         kinds = {x: x.outcome.job.cluster.gpu if name == FOUNDRY else x.run.plan.kernels for x in found}
         for kind in sorted(set(kinds.values())) if len(set(kinds.values())) > 1 else ():
             rows.append([f"  {kind}", *_summary([x for x in found if kinds[x] == kind]), ""])
-        if name == CONTEXT:  # These runs are mostly attention, by a library whose rate is not published.
-            rate = found[0].outcome.job.cluster.constants.eager_attention_tflops
-            rows.append(
-                ["  at the eager rate of attention", *_summary(found, {"attention_tflops": rate}), ""]
-            )
+        if name == AXES and rates:
+            rows.append(["  with the capped H100s' rates", *_summary(found, rates), ""])
+            for axis in ("tp", "cp", "pp"):
+                own = [x for x in found if _axis(x) == axis]
+                rows += [[f"    by {axis}", *_summary(own, rates), ""]] if own else []
     _table(["Table", "Runs", "Mean error", "Bias", "Worst", "Bound"], rows)
 
     ablation = tables.get(ABLATION, [])
@@ -93,9 +96,15 @@ def report_fits(priced: Sequence[Priced], folder: Path) -> None:
     _table(["Model", "Runs", "Mean error", "When left out of the fit"], rows)
 
 
-def _row(x: Priced) -> list[str]:
+def _axis(x: Priced) -> str:
+    """A run with several counts as the first of these."""
+    return next(axis for axis in ("cp", "pp", "tp") if getattr(x.run.plan, axis) > 1)
+
+
+def _row(x: Priced, capped: Mapping[str, float]) -> list[str]:
     run, plan = x.run, x.run.plan
-    sizes = plan.nodes, f"{plan.batch} × {plan.seq_len}", plan.shard, plan.tp, plan.cp, plan.recompute
+    degrees = plan.shard, plan.tp, plan.cp, plan.pp
+    sizes = plan.nodes, f"{plan.batch} × {plan.seq_len}", *degrees, plan.recompute
     rates = (f"{x.tokens / seconds:.0f}" for seconds in (x.published_s, x.predicted_s()))
     return [
         run.table,
@@ -105,11 +114,12 @@ def _row(x: Priced) -> list[str]:
         run.stack,
         *rates,
         f"{x.error():+.1%}",
+        f"{x.error(capped):+.1%}" if run.is_capped else "",
     ]
 
 
-def _summary(priced: Sequence[Priced], constants: Mapping[str, float] | None = None) -> list[str]:
-    errors = [x.error(constants) for x in priced]
+def _summary(priced: Sequence[Priced], capped: Mapping[str, float] | None = None) -> list[str]:
+    errors = [x.error(capped if x.run.is_capped else None) for x in priced]
     return [
         str(len(errors)),
         f"{fmean(map(abs, errors)):.1%}",

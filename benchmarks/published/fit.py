@@ -73,6 +73,16 @@ def fit_gpus(runs: Sequence[Priced]) -> dict[Constant, float]:
     return dict(zip(CONSTANTS, found, strict=True))
 
 
+def fit_rates(runs: Sequence[Priced]) -> dict[str, float]:
+    """Of one kind of GPU, as `parcomp calibrate` would give them."""
+    names, usual = ("gemm_tflops", "fp8_tflops", "attention_tflops"), runs[0].outcome.job.cluster.constants
+
+    def residuals(values: Sequence[float]) -> list[float]:
+        return [np.log1p(run.error(dict(zip(names, values, strict=True)))) for run in runs]
+
+    return dict(zip(names, _solve(residuals, [getattr(usual, name) for name in names]), strict=True))
+
+
 def fit_link(
     folder: Path, source: str, system: str, preset: str, names: Sequence[str]
 ) -> tuple[list[float], float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from benchmarks.published.pricing import Priced
-from benchmarks.published.runs import ABLATION, FITTED, FOUNDRY, LENGTH, OTHERS, OWN, SCALING
+from benchmarks.published.runs import ABLATION, AXES, FITTED, FOUNDRY, LENGTH, OTHERS, OWN, SCALING
 
 # Okabe and Ito's colours, which readers with any kind of colour vision tell apart.
 _COLOURS = {
@@ -14,6 +14,7 @@ _COLOURS = {
     ABLATION: "#e69f00",
     LENGTH: "#cc79a7",
     OTHERS: "#009e73",
+    AXES: "#56b4e9",
     OWN: "#000000",
 }
 _CREDIT = (

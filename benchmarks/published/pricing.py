@@ -24,6 +24,9 @@ class Priced:
         job = self.outcome.job
         if not constants:
             return self.outcome.timeline.step_s
+        if pipelined := self.outcome.pipelined:
+            changed = replace(pipelined.job, cluster=replace(job.cluster, **constants))
+            return replace(pipelined, job=changed).timeline(0).step_s
         changed = replace(job, cluster=replace(job.cluster, **constants))
         return simulate(self.outcome.placed.schedule, changed).step_s
 
@@ -31,7 +34,7 @@ class Priced:
     def tokens(self) -> float:
         """Of a step, for each GPU."""
         plan = self.run.plan
-        return plan.batch * plan.seq_len * plan.accumulate / (plan.tp * plan.cp)
+        return plan.batch * plan.seq_len * plan.accumulate / (plan.tp * plan.cp * plan.pp)
 
     @property
     def published_s(self) -> float:

@@ -12,8 +12,8 @@ from parcomp.plan import cluster_of
 from parcomp.plan.hardware import GPUS
 
 SCALING, FOUNDRY = "AWS scaling", "llm-foundry"
-ABLATION, LENGTH, OTHERS = "AWS ablation", "AWS length", "torchtitan and Megatron"
-CONTEXT = "torchtitan context"
+ABLATION, LENGTH, OTHERS = "AWS ablation", "AWS length", "torchtitan"
+AXES = "tp, cp and pp"
 OWN = "parcomp on one H100"
 FITTED = (SCALING, FOUNDRY)
 
@@ -63,6 +63,7 @@ class Run:
     metric: str  # "tokens_per_s_per_gpu", "tflops_per_gpu" or "step_s"
     value: float
     stack: str
+    is_capped: bool = False  # whether its GPUs are H100s held to 500 W, whose rates no data sheet gives
 
 
 def read_runs(folder: Path) -> list[Run]:
@@ -78,8 +79,7 @@ def read_runs(folder: Path) -> list[Run]:
 def _read(folder: Path) -> list[Run]:
     runs = [*_aws(list(rows(folder / "smp-p4d.csv"))), *map(_foundry, rows(folder / "llm-foundry.csv"))]
     others = [row for name in ("torchtitan.csv", "megatron.csv") for row in rows(folder / name)]
-    runs += [_other(row) for row in others if _can_be_described(row)]
-    return runs + [_context(row) for row in others if _varies_cp(row)] + list(_own())
+    return [*runs, *map(_other, others), *_own()]
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:
@@ -137,32 +137,29 @@ def _foundry(row: dict[str, str]) -> Run:
     return run
 
 
-def _can_be_described(row: dict[str, str]) -> bool:
-    """parcomp has no pipeline, asynchronous tp or selective policy of theirs. Their fp8 is in `_context`."""
-    plain = row["pp"] == row["cp"] == "1" and row["precision"] != "fp8" and "async_tp" not in row["note"]
-    return plain and row["recompute"] in ("none", "full")
-
-
 def _other(row: dict[str, str]) -> Run:
+    """By the nearest plan. parcomp has neither asynchronous tp nor their selective policies."""
     cluster = cluster_of("dgx-h100" if row["gpu"].startswith("H100") else "dgx-a100")
     if "HBM2e" in row["gpu"]:
         cluster = replace(cluster, hbm_gb_per_s=GPUS["H100-80GB"].hbm_gb_per_s * 2400 / 3350)
-    run = _run(OTHERS, row, cluster)
-    # torch.compile fuses about what parcomp's kernels do.
-    kernels = "triton" if row["stack"].endswith("compile") else "torch"
-    return replace(run, plan=replace(run.plan, kernels=kernels, reduce="fp32"))
-
-
-def _varies_cp(row: dict[str, str]) -> bool:
-    """A row of a table over cp, with the run at cp=1 that says how much of the error is not cp's."""
-    return "CP " in row["note"] and row["pp"] == "1" and "async_tp" not in row["note"]
-
-
-def _context(row: dict[str, str]) -> Run:
-    """Its context parallelism moves keys and values. These runs are all in fp8."""
-    run = _other(row)
-    plan = replace(run.plan, cp=int(row["cp"]), cp_attention="gather", precision=row["precision"])
-    return replace(run, table=CONTEXT, plan=plan)
+    note = dict(x.partition("=")[::2] for x in row["note"].split(";"))
+    pp, cp = int(row["pp"]), int(row["cp"])
+    # torch.compile fuses about what parcomp's kernels do, and only those have fp8.
+    is_fused = row["stack"].endswith("compile") or row["precision"] == "fp8"
+    fields: dict[str, Any] = {"kernels": "triton" if is_fused else "torch", "reduce": "fp32", "cp": cp}
+    fields |= {"precision": "fp8"} if row["precision"] == "fp8" else {}
+    fields |= {"cp_attention": "gather"} if cp > 1 else {}
+    # Megatron's is of attention's scores alone, which no fused attention keeps. torchtitan's is about half.
+    if row["recompute"] == "selective" and "selective" not in note:
+        fields["recompute"] = int(row["layers"]) // 2
+    if pp > 1:
+        interleave = int(note.get("interleave", 2 if "Interleaved" in row["note"] else 1))
+        count = int(row["grad_accum"] or pp * interleave)  # torchtitan's default is one for each stage.
+        batch = int(note.get("local_batch") or int(row["micro_batch"]) * count)
+        fields |= {"pp": pp, "interleave": interleave, "microbatches": count, "keep_gathered": "auto"}
+        row = row | {"micro_batch": str(batch), "grad_accum": "1"}
+    run = _run(AXES if pp * cp * int(row["tp"]) > 1 else OTHERS, row, cluster)
+    return replace(run, plan=replace(run.plan, **fields), is_capped="500W" in row["gpu"])
 
 
 def _own() -> Iterator[Run]:

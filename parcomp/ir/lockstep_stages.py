@@ -57,7 +57,7 @@ def _passes(call: StagedCall, rank: int, width: int, plan: Plan) -> Iterator[Mee
                 gathered.difference_update(taking_turns)
                 yield from meetings(schedule.program, tasks, rank, width, settled(plan.shard))
             for done in (x for x in messages(passes, stages) if x.microbatch < call.count):
-                ends = [rank % width + x.stage % pp * width for x in (done, done.following)]
+                ends = tuple(rank % width + x.stage % pp * width for x in (done, done.following))
                 if rank in ends:
                     arrived.add(done.following)
                     yield Meeting("pp", ends, f"the results of {done}: {_carried(staged, done)}")
@@ -84,5 +84,5 @@ def _settling(call: StagedCall, rank: int, width: int, plan: Plan) -> Iterator[M
     yield from meetings(program, tasks, rank, width, settled(plan.shard))
     for unit in trained:
         yield Meeting(
-            "pp", [rank % width + x * width for x in storage.holders(unit)], f"the tie of unit {unit}"
+            "pp", tuple(rank % width + x * width for x in storage.holders(unit)), f"the tie of unit {unit}"
         )

@@ -59,7 +59,8 @@ class Pieces:
         """The same, with what one place in the pipeline holds beside that microbatch."""
         plan, types = job.plan, local_types(self.program)
         count, pp = self.count(job.sizes, settled(plan.microbatches)), settled(plan.pp)
-        whole = sum(job.bytes(types.get(x, x.val)) for x in (*self.program.inputs, *self.program.outputs))
+        # A result is there twice: as parts and joined, and then beside its gradient.
+        whole = sum(job.bytes(types.get(x, x.val)) for x in (*self.program.inputs, *self.program.outputs * 2))
         if self.backward is Backward.INSIDE:
             awaiting = most_in_flight(place, pp, plan.interleave, count) / plan.interleave
             held = InFlight(place, awaiting, plan.live_calls, 1, whole)

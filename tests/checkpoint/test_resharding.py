@@ -146,7 +146,7 @@ def test_frozen_weights_load_across_precisions(tmp_path):
 
 def check_dropout_resumes(path, background=False, **plan):
     def start(seed):
-        model = runs.models.tiny("gpt2", seed, hidden=32, layers=1, **GPT2_DROPOUT)
+        model = runs.models.tiny("gpt2", seed, hidden=32, layers=plan.get("pp", 1), **GPT2_DROPOUT)
         parcomp.compile(model, parcomp.Plan(**plan), seed=seed)
         optimizer = torch.optim.AdamW(model.parameters())
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

@@ -10,7 +10,7 @@ from benchmarks.published import fit
 from benchmarks.published.__main__ import report
 from benchmarks.published.plot import plot
 from benchmarks.published.pricing import price
-from benchmarks.published.runs import ABLATION, CONTEXT, FOUNDRY, LENGTH, OTHERS, SCALING, read_runs
+from benchmarks.published.runs import ABLATION, AXES, FOUNDRY, LENGTH, OTHERS, SCALING, read_runs
 from parcomp import ParcompError
 
 COLUMNS = (
@@ -38,9 +38,10 @@ def runs(tmp_path_factory):
         ],
         "torchtitan": [
             *({"stack": "fsdp2-compile"}, {"precision": "fp8"}, {"recompute": "selective"}),
-            *({"cp": 2, "pp": pp, "precision": "fp8", "note": "row=FSDP 4, CP 2"} for pp in (1, 8)),
+            {"cp": 2},
+            {"pp": 8, "micro_batch": "", "grad_accum": "", "note": "row=Interleaved 1F1B;local_batch=32"},
         ],
-        "megatron": [{"pp": 8}],
+        "megatron": [{"pp": 8, "recompute": "selective", "note": "interleave=3;selective=core"}],
     }
     for name, rows in tables.items():
         with (folder / f"{name}.csv").open("w", newline="") as file:
@@ -70,9 +71,20 @@ def test_each_run_gets_the_plan_that_describes_it(runs):
         (FOUNDRY, 1, 16, "torch", "flat", "none", 0),
         (FOUNDRY, 8, 16, "torch", "flat", "none", 2),
         (OTHERS, 8, 16, "triton", "flat", "none", 0),
-        (CONTEXT, 8, 16, "torch", "flat", "none", 0),
+        (OTHERS, 8, 16, "triton", "flat", "none", 0),
+        (OTHERS, 8, 16, "torch", "flat", "none", 0),
+        (AXES, 8, 16, "torch", "flat", "none", 0),
+        (AXES, 32, 16, "torch", "flat", "none", "auto"),
+        (AXES, 16, 16, "torch", "flat", "none", "auto"),
     ]
-    assert (runs[-3].plan.cp, runs[-3].plan.precision) == (2, "fp8")
+    names = "precision", "recompute", "cp", "interleave", "microbatches", "accumulate"
+    assert [tuple(getattr(run.plan, name) for name in names) for run in runs[-7:-2]] == [
+        ("fp8", "full", 1, 1, "auto", 2),
+        ("bf16", 1, 1, 1, "auto", 2),
+        ("bf16", "full", 2, 1, "auto", 2),
+        ("bf16", "full", 1, 2, 16, 1),
+        ("bf16", "none", 1, 3, 2, 1),
+    ]
 
 
 def test_missing_folder_is_named(tmp_path):

@@ -61,7 +61,7 @@ def test_a_large_head_takes_the_place_of_layers():
         return parcomp.explain(model, replace(PLAN, seq_len=1024)).pipeline_parallelism[0]
 
     assert first_stage(128) == "Stage 0 has root to model.layers.3."
-    assert first_stage(64000) == "Stage 0 has root to model.layers.5."
+    assert first_stage(64000) == "Stage 0 has root to model.layers.4."
 
 
 @slow
@@ -116,12 +116,12 @@ def test_the_predicted_peak_is_the_measured_one(plan):
         own = study.price(model.plan).at(model.forward._shards.mesh.pp_rank).placed
     allocations._known.clear()
     before = resident(own.program.storage, model.plan)[0]
-    assert own.memory.peak - (before.total() - before["gradients"]) == pytest.approx(measured.peak, rel=0.05)
+    predicted = own.memory.peak - (before.total() - before["gradients"])
+    assert predicted == pytest.approx(measured.peak, rel=0.05), (predicted, measured.peak)
 
 
 @slow
 @pytest.mark.parametrize("fields", [{}, {"tp": 2, "shard": 2, "interleave": 2}], ids=str)
-@on_ranks(1)
 def test_the_first_stage_can_be_rehearsed(fields):
     plan = replace(PLAN, seq_len=16, **fields)
     study = Study.offline(on_meta(layers=4, tie_word_embeddings=True), plan)

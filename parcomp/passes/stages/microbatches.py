@@ -161,6 +161,8 @@ def _unless_empty(graph: Graph, total: Node, count: Node) -> Node:
 
 
 def _stem(node: Node) -> str:
+    while packet(node) in (aten._to_copy, aten.mul, aten.expand) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
     return str(getattr(packet(node.args[0] if is_item(node) else node), "__name__", "value"))
 
 
