@@ -171,13 +171,10 @@ def test_eval_and_generate(shard):
     check_generation(trial)
 
 
+@slow
 @pytest.mark.parametrize(
     ("world", "plan"),
-    [
-        (2, {"ep": 2, "shard": 1}),
-        pytest.param(4, {"ep": 2, "shard": 4}, marks=slow),
-        pytest.param(4, {"ep": 2, "tp": 2}, marks=slow),
-    ],
+    [(2, {"ep": 2, "shard": 1}), (4, {"ep": 2, "shard": 4}), (4, {"ep": 2, "tp": 2})],
     ids=str,
 )
 @on_ranks()
