@@ -163,7 +163,7 @@ def test_experts_sort_a_share_and_the_routers_loss_sees_all_tokens(tp):
 def test_experts_in_bf16():
     trial = Trial(tiny("mixtral", num_local_experts=2), cp=2, precision="bf16")  # so that no choice can flip
     trial.check_in_bf16(one_batch(ragged))
-    assert "_grouped_mm" in trial.model.generated_code
+    assert "kernels.grouped_linear(" in trial.model.generated_code
     check_is_split(trial.model, "heads")
 
 
