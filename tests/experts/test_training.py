@@ -203,7 +203,9 @@ def test_weights_are_exported_and_read_by_their_boxes(tmp_path):
 def test_fp8_attention_beside_dealt_experts_has_the_gradients_that_it_has_without_ep():
     found = []
     for ep in (1, 2):
-        model = parcomp.compile(tiny("qwen3_moe", layers=1, **EVERY_EXPERT), parcomp.Plan(ep=ep, precision="fp8"))
+        model = parcomp.compile(
+            tiny("qwen3_moe", layers=1, **EVERY_EXPERT), parcomp.Plan(ep=ep, precision="fp8")
+        )
         model(**tokens(model.data_rank, rows=2, length=16)).loss.backward()
         assert "fp8_linear" in model.generated_code
         check_is_dealt_out(model)
