@@ -20,7 +20,7 @@ class StagedCall(NamedTuple):
     """One rank's."""
 
     staged: Staged
-    count: int  # of its microbatches
+    microbatches: int
     slots: int  # for which it gathers weights
 
 
@@ -44,7 +44,7 @@ def _passes(call: StagedCall, rank: int, width: int, plan: Plan) -> Iterator[Mee
     for kind in ((True, backward is Backward.INSIDE), *[(False, True)] * (backward is Backward.AFTERWARDS)):
         for passes in rounds(pp, plan.interleave, call.slots, *kind):
             if own := passes[place]:
-                is_real, schedule = own.microbatch < call.count, staged.schedules[own.stage]
+                is_real, schedule = own.microbatch < call.microbatches, staged.schedules[own.stage]
                 if is_real and own.stage != (stages - 1 if own.backward else 0) and own not in arrived:
                     raise ScheduleError(f"rank {rank} runs {own} before its message has come")
                 tasks = [
@@ -56,7 +56,7 @@ def _passes(call: StagedCall, rank: int, width: int, plan: Plan) -> Iterator[Mee
                 gathered.update(x.subject for x in tasks if x.action is Action.GATHER)
                 gathered.difference_update(taking_turns)
                 yield from meetings(schedule.program, tasks, rank, width, settled(plan.shard))
-            for done in (x for x in messages(passes, stages) if x.microbatch < call.count):
+            for done in (x for x in messages(passes, stages) if x.microbatch < call.microbatches):
                 ends = tuple(rank % width + x.stage % pp * width for x in (done, done.following))
                 if rank in ends:
                     arrived.add(done.following)
