@@ -28,7 +28,7 @@ from parcomp.ir.replay import replayable_steps
 from parcomp.ir.schedule import Phase, Schedule
 from parcomp.passes.place import Recipe
 from parcomp.passes.silence import silence
-from parcomp.placement.mix import must_offload, place
+from parcomp.placement.mix import Placed, must_offload, place
 from parcomp.placement.replay import with_graphs
 from parcomp.plan.resolution import call_ranks
 from parcomp.runtime.allocator import make_room
@@ -138,14 +138,22 @@ class Executables:
         job = self._job(sizes)
         job = replace(job, plan=replace(job.plan, accumulate=max(job.plan.accumulate, 1 + accumulates)))
         placed = place(self._lead, job, self._budgets)
-        if not placed.fits:
-            names = self.program.symbols.names()
-            call = ", ".join(f"{name}={n}" for name, n in zip(names, sizes, strict=True))
-            others = " Other ranks wait for this call, so end the job." * (job.world != call_ranks(job.plan))
-            return (
-                f"a call with {call or 'these inputs'} does not fit. {placed.shortfall()} Make the call "
-                f"smaller, or declare batch, seq_len and accumulate, so that compile plans for them.{others}"
-            )
+        return (
+            self._taken(placed, sizes, accumulates)
+            if placed.fits
+            else self._refusal(sizes, placed.shortfall())
+        )
+
+    def _refusal(self, sizes: tuple[int, ...], shortfall: str) -> str:
+        call = ", ".join(f"{name}={n}" for name, n in zip(self.program.symbols.names(), sizes, strict=True))
+        is_alone = self._target.machine.world == call_ranks(self._target.plan)
+        others = " Other ranks wait for this call, so end the job." * (not is_alone)
+        return (
+            f"a call with {call or 'these inputs'} does not fit. {shortfall} Make the call smaller, or "
+            f"declare batch, seq_len and accumulate, so that compile plans for them.{others}"
+        )
+
+    def _taken(self, placed: Placed, sizes: tuple[int, ...], accumulates: bool) -> Recipe:
         make_room(placed.memory.peak, self._budgets[0], self._target.world.device)
         self._roomy += [(accumulates, *sizes)] * (not placed.recipe)
         return placed.recipe

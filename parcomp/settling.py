@@ -99,9 +99,9 @@ class Settling:
         """Every rank balances the first tensor-parallel rank's program, and so comes to the same stages."""
         with compiling(self._world.device):
             batches = split_batch(traced.trace, settled(plan.tp))
-            if batches.obstacle and self._asked.microbatches not in ("auto", 1):
+            if batches.is_hindered and self._asked.microbatches not in ("auto", 1):
                 raise PlanError(
-                    f"microbatches={plan.microbatches} would change the result, since {batches.obstacle}. "
+                    f"microbatches={plan.microbatches} might change the result, since {batches.obstacle}. "
                     "Use microbatches=1, which runs one stage at a time, or pp=1."
                 )
             program = pipeline.derive(batches.body, lead, plan)

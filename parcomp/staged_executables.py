@@ -12,7 +12,6 @@ from parcomp.codegen.module import load
 from parcomp.codegen.spans import span_names
 from parcomp.codegen.stages import emit_stages, numbers
 from parcomp.cost.estimate import Estimate
-from parcomp.cost.job import Job
 from parcomp.executables import Executables, Run, shared_by
 from parcomp.ir import digests
 from parcomp.ir.program import Program, Source, Trace, Value, differentiable
@@ -39,14 +38,13 @@ class StagedExecutables(Executables):
         self._place = world.rank * settled(plan.pp) // world.size
         super().__init__(self._batches.body, target, title)
         stage_of_steps(self.program)  # Refuses a call that the stages cannot serve.
-        if self._batches.obstacle and plan.microbatches != 1:
+        if self._batches.is_hindered and plan.microbatches != 1:
             warnings.warn(
                 f"this call runs as one microbatch, a stage at a time, since {self._batches.obstacle}.",
                 stacklevel=2,
             )
         self._digest = digests.of_trace(trace)
         self._pieces = Pieces(self._batches, self._lead)
-        self._lead = self._pieces.own(self._place)
         self._count = functools.lru_cache(_MOST_COUNTED)(self._count_for)
 
     @property
@@ -54,18 +52,24 @@ class StagedExecutables(Executables):
         return self._batches.sources
 
     def estimate(self, run: Run, accumulate: int) -> Estimate:
-        job = super()._job(run.sizes)
+        job = self._job(run.sizes)
         job = replace(job, plan=replace(job.plan, accumulate=accumulate))
         return price_pipeline(self._pieces, job, self._budgets).estimate(self._place)
 
     def _find_replayable(self, sizes: tuple[int, ...]) -> None:
         return None
 
-    def _job(self, sizes: tuple[int, ...]) -> Job:
-        return self._pieces.at(self._place, super()._job(sizes))
+    def _plan_for(self, sizes: tuple[int, ...], accumulates: bool) -> Recipe | str:
+        """Every rank checks every place, so that all refuse a call which one of them cannot hold."""
+        job = self._job(sizes)
+        job = replace(job, plan=replace(job.plan, accumulate=max(job.plan.accumulate, 1 + accumulates)))
+        pipelined = price_pipeline(self._pieces, job, self._budgets)
+        if not (fullest := pipelined.places[pipelined.fullest]).fits:
+            return self._refusal(sizes, f"In stage {pipelined.fullest}: {fullest.shortfall()}")
+        return self._taken(pipelined.places[self._place], sizes, accumulates)
 
     def _count_for(self, sizes: tuple[int, ...]) -> int:
-        return self._pieces.count(super()._job(sizes).sizes, settled(self._target.plan.microbatches))
+        return self._pieces.count(self._job(sizes).sizes, settled(self._target.plan.microbatches))
 
     def _build(self, recipe: Recipe) -> StagedExecutable:
         plan, device = self._target.plan, self._target.world.device.type
@@ -93,7 +97,7 @@ class StagedExecutables(Executables):
         if self._folder and self._stages is not None:
             self._dump(
                 source,
-                price_pipeline(self._pieces, super()._job(self._latest), self._budgets).estimate(self._place),
+                price_pipeline(self._pieces, self._job(self._latest), self._budgets).estimate(self._place),
             )
         own = part(program, list(staged.schedules))
         return StagedExecutable(

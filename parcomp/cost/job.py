@@ -17,10 +17,17 @@ class InFlight(NamedTuple):
     """What a pipeline's rank holds at once."""
 
     place: int
-    microbatches: float  # whose activations await backward
+    stages: tuple[int, ...]  # for each step, which of this rank's stages it is in
+    # During the passes of each of those stages: how many microbatches await backward in every one.
+    awaiting: tuple[frozenset[tuple[int, ...]], ...]
     gradients: int  # whole ones, of all its units
     weights: int  # gathered copies of those that stay
-    bytes: int  # of the whole call's inputs and results
+    bytes: int  # of the whole call's inputs and results, and of the messages that are under way
+
+    @property
+    def microbatches(self) -> float:
+        """The most that await backward, as a multiple of one's way through all of this rank's stages."""
+        return max(sum(counts) for mixes in self.awaiting for counts in mixes) / len(self.awaiting)
 
 
 @dataclass(frozen=True, eq=False)

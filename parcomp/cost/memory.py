@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from parcomp.cost.estimate import Memory
 from parcomp.cost.job import Job
 from parcomp.cost.replay import ReplayedWalk
-from parcomp.cost.walk import CATEGORIES, StageWalk, Walk, resident
+from parcomp.cost.walk import CATEGORIES, Walk, resident
+from parcomp.cost.walk_stages import StageWalk
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Schedule, Task
 from parcomp.runtime.pinned import BLOCK, blocks_for
@@ -28,9 +29,12 @@ def follow(
     during = {task: walk.run(task) for task in tasks}
     if isinstance(walk, ReplayedWalk):
         during = {task: {x: n + walk.fixed[x] for x, n in found.items()} for task, found in during.items()}
-    waiting = job.awaiting - 1
-    for found in during.values() if waiting else ():
-        found.update({name: found[name] + round(waiting * size) for name, size in walk.pending.items()})
+    if isinstance(walk, StageWalk):
+        for task, found in during.items():
+            found["activations"] += walk.of_others(task)
+    elif waiting := job.plan.live_calls - 1:
+        for found in during.values():
+            found.update({name: found[name] + waiting * size for name, size in walk.pending.items()})
     device, host = resident(program.storage, job.plan)
     at_peak, peak_at = {name: device[name] for name in CATEGORIES}, "the optimizer's step"
     highest = max(during, key=lambda task: sum(during[task].values()), default=None)

@@ -16,8 +16,7 @@ from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Phase, Schedule, Task
 from parcomp.plan.resolution import settled
 from parcomp.runtime.buffers import MASTER_DTYPE, layers_in_turn
-from parcomp.runtime.relay import UNDER_WAY
-from parcomp.runtime.rounds import Backward, Pass, messages, rounds
+from parcomp.runtime.rounds import UNDER_WAY, Backward, Pass, messages, rounds
 
 
 class StageTimes(NamedTuple):

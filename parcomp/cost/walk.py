@@ -213,31 +213,3 @@ class Walk:
             self._grads[value] = self._new(earlier.size) if earlier else self._share(self._locals.get(node))
             self._mark()
             self._free(earlier)
-
-
-class StageWalk(Walk):
-    """One microbatch on a pipeline's rank, which always holds whole gradients and the weights that stay."""
-
-    def __init__(self, program: Program, job: Job) -> None:
-        super().__init__(program, job)
-        assert job.in_flight is not None
-        storage, plan = program.storage, job.plan
-        turns = buffers.layers_in_turn(storage, plan)
-        staying = (buffers.gathered_sizes(x, plan) for i, x in enumerate(storage.units) if i not in turns)
-        width = buffers.DTYPES[plan.precision].itemsize
-        self._new(sum(map(sum, staying)) * width * job.in_flight.weights, "buffers")
-        whole = _MASTER * sum(unit.trained.size for unit in storage.units) * any(program.reached)
-        self._new(whole * job.in_flight.gradients, "gradients")
-        self._new(job.in_flight.bytes)
-
-    def _inputs(self) -> dict[Value, Block]:
-        """What arrives from another stage is this rank's part. The call's own tensors are only viewed."""
-        steps = self._program.steps
-        types = {x: val(node) for s in steps for x, node in zip(s.inputs, s.segment.inputs, strict=True)}
-        sizes = {x: 0 if x.source else self._job.bytes(types[x]) for x in self._program.inputs}
-        return {x: self._new(size, "activations") for x, size in sizes.items()}
-
-    def _gather(self, task: Task) -> None:
-        pass
-
-    _claim = _gather

@@ -11,6 +11,8 @@ from parcomp.ir.schedule import Schedule
 from parcomp.ir.sizes import Dimension
 from parcomp.runtime.rounds import Backward
 
+ONE_ROW = "it has one row"
+
 
 @dataclass(frozen=True)
 class Microbatches:
@@ -26,13 +28,18 @@ class Microbatches:
     cuts: Mapping[Source, int] = field(default_factory=dict)  # where each source has its rows
     joins: tuple[int | None, ...] = ()  # where each of the body's results has them; None for a sum
 
+    @property
+    def is_hindered(self) -> bool:
+        """Whether the call has rows that it cannot part."""
+        return self.obstacle not in ("", ONE_ROW)
+
     def backward(self, program: Program) -> Backward:
         """`program` is the body's. A gradient can be computed ahead only if one number scales all of it."""
         wanted = [x for x, has in zip(program.outputs, differentiable(program), strict=True) if has]
         if not wanted:
             return Backward.NONE
         to_inputs = any(isinstance(x, Value) for ends in program.reached for x in ends)
-        is_one_sum = self.batch is not None and len(wanted) == 1 and not wanted[0].val.ndim
+        is_one_sum = len(wanted) == 1 and not wanted[0].val.ndim
         return Backward.INSIDE if is_one_sum and not to_inputs else Backward.AFTERWARDS
 
     def account(self, program: Program) -> tuple[str, ...]:

@@ -9,13 +9,13 @@ import sympy
 
 from parcomp.cost.job import InFlight, Job
 from parcomp.cost.operators import segment_seconds
-from parcomp.ir.program import Program
+from parcomp.ir.program import Program, Value
 from parcomp.ir.schedule import Phase
 from parcomp.ir.stages import Microbatches, local_types
 from parcomp.passes.place import place_activations
-from parcomp.passes.stages.cut import accumulating, part, turns, units_of_stages
+from parcomp.passes.stages.cut import accumulating, crossings, part, stage_of_steps, turns, units_of_stages
 from parcomp.plan.resolution import settled
-from parcomp.runtime.rounds import Backward, most_in_flight
+from parcomp.runtime.rounds import Backward, awaiting, most_messages
 
 Sizes = Mapping[sympy.Symbol, int]
 
@@ -61,12 +61,21 @@ class Pieces:
         count, pp = self.count(job.sizes, settled(plan.microbatches)), settled(plan.pp)
         # A result is there twice: as parts and joined, and then beside its gradient.
         whole = sum(job.bytes(types.get(x, x.val)) for x in (*self.program.inputs, *self.program.outputs * 2))
+        job = self.of_microbatch(job)
+        waiting = most_messages(place, pp, plan.interleave, count, self.backward is Backward.INSIDE)
+        whole += waiting * max(sum(job.bytes(types[x]) for x in values) for values in self._onward)
+        stages = tuple(x // pp for x in stage_of_steps(self.program) if x % pp == place)
         if self.backward is Backward.INSIDE:
-            awaiting = most_in_flight(place, pp, plan.interleave, count) / plan.interleave
-            held = InFlight(place, awaiting, plan.live_calls, 1, whole)
+            mixes = awaiting(place, pp, plan.interleave, count)
+            held = InFlight(place, stages, mixes, plan.live_calls, 1, whole)
         else:
-            held = InFlight(place, count * plan.live_calls, 1, plan.live_calls, whole)
-        return replace(self.of_microbatch(job), in_flight=held)
+            mixes = (frozenset({(count * plan.live_calls,) * plan.interleave}),) * plan.interleave
+            held = InFlight(place, stages, mixes, 1, plan.live_calls, whole)
+        return replace(job, in_flight=held)
+
+    @functools.cached_property
+    def _onward(self) -> list[tuple[Value, ...]]:
+        return crossings(self.program)[0]
 
     def own(self, place: int) -> Program:
         """All the stages of one place as one program, for which memory is planned."""

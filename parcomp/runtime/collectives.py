@@ -112,7 +112,8 @@ def send_and_receive(sent: Sequence[Parcel], received: Sequence[Parcel], group: 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """No back end carries every dtype."""
-    return tensor.view(-1).view(torch.uint8)
+    assert tensor.is_contiguous()  # which a single element is, whatever its strides
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _reduce_scatter() -> Callable[..., object]:

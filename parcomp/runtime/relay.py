@@ -12,13 +12,11 @@ from parcomp.runtime import collectives
 from parcomp.runtime.buffers import MASTER_DTYPE, layers_in_turn
 from parcomp.runtime.call import channels, closing, drive
 from parcomp.runtime.offload import Offload
-from parcomp.runtime.rounds import Pass, Round, messages, rounds
+from parcomp.runtime.rounds import UNDER_WAY, Pass, Round, messages, rounds
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.weights import Weights
 
 Types = Mapping[int, tuple[list[int], torch.dtype]]  # by a value's number
-# Exchanges that may be under way while a rank computes. Each holds the tensors that it sends.
-UNDER_WAY = 2
 
 
 class Stage(NamedTuple):
@@ -62,6 +60,8 @@ class _StayingWeights(Weights):
 
     def prefetch(self, unit: int, buffer: int | None = None) -> None:
         if unit in self._taking_turns or unit not in self._held:
+            if buffer is None and unit in self._held:  # Its last gather may still write to that memory.
+                self.release(unit)
             super().prefetch(unit, buffer)
 
 
@@ -86,6 +86,7 @@ class Relay:
         self._hosts: dict[tuple[int, int], list[Offload]] = {}
         self._parts: dict[int, list[Tensor]] = defaultdict(list)  # of the results
         self._input_grads: dict[int, Tensor] = {}
+        self.has_run_backward = False
         self._arrived: dict[Pass, tuple[int, dict[int, Tensor]]] = {}
         self._under_way: deque[tuple[int, list[Tensor]]] = deque()
 
@@ -115,6 +116,7 @@ class Relay:
                 offload.close()
             raise
         self._await(len(order))
+        self.has_run_backward = bool(cotangents)
 
     def results(self) -> list[Tensor]:
         """Of the whole call, on every rank."""
@@ -163,6 +165,9 @@ class Relay:
         for index, whole in cotangents.items():
             if (result := wiring.results[index]).stage == number:
                 add(result.value, self._rows_of(whole, result.dim, microbatch))
+        types = wiring.types(*self._sizes_of(microbatch))
+        for x in (x for x in stage.seeded if x not in grads):  # Only this stage gives it a gradient.
+            grads[x] = torch.zeros((), dtype=types[x][1], device=self._shards.device).expand(types[x][0])
         host = self._hosts[microbatch, number]
         arguments = (
             self._weights,

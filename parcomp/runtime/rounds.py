@@ -9,6 +9,9 @@ import functools
 from collections import deque
 from typing import NamedTuple
 
+# Exchanges that may be under way while a rank computes. Each holds the tensors that it sends.
+UNDER_WAY = 2
+
 
 class Backward(enum.Enum):
     """When the microbatches' backward runs."""
@@ -52,9 +55,36 @@ def messages(passes: Round, stages: int) -> list[Pass]:
     return [x for x in passes if x and 0 <= x.following.stage < stages]
 
 
-def most_in_flight(place: int, pp: int, interleave: int, count: int) -> int:
-    """How many forward passes of a rank await their backward at once, where a call runs both."""
-    return min(_warm_up(place, pp, interleave) + 1, count * interleave)
+@functools.lru_cache(256)
+def awaiting(place: int, pp: int, interleave: int, count: int) -> tuple[frozenset[tuple[int, ...]], ...]:
+    """During the passes of each of a rank's stages: how many microbatches await backward in every one."""
+    counts = [0] * interleave
+    found: list[set[tuple[int, ...]]] = [set() for _ in counts]
+    for backward, _, stage in _order(place, pp, interleave, count, True, True):
+        counts[stage // pp] += not backward
+        found[stage // pp].add(tuple(counts))
+        counts[stage // pp] -= backward
+    return tuple(map(frozenset, found))
+
+
+@functools.lru_cache(256)
+def most_messages(place: int, pp: int, interleave: int, count: int, backward: bool) -> int:
+    """That a rank holds beside a pass's own: those that came early, and those it may still be sending."""
+    arrived: dict[Pass, int] = {}
+    sending: deque[tuple[int, bool]] = deque(maxlen=UNDER_WAY)
+    most = 0
+    for number, passes in enumerate(rounds(pp, interleave, count, True, backward)):
+        if own := passes[place]:
+            awaited = arrived.pop(own, -1)
+            while sending and sending[0][0] <= awaited:
+                sending.popleft()
+            most = max(most, len(arrived) + sum(sends for _, sends in sending))
+        near = messages(tuple(passes[x] for x in {(place + i) % pp for i in (-1, 0, 1)}), pp * interleave)
+        coming = [x.following for x in near if x.following.stage % pp == place]
+        arrived |= dict.fromkeys(coming, number)
+        if coming or own in near:
+            sending.append((number, own in near))
+    return most
 
 
 def _warm_up(place: int, pp: int, interleave: int) -> int:

@@ -62,9 +62,10 @@ def run_staged(
 def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Tensor], Relay]:
     program, shards, sizes, draw, _ = call
     found = [x.clone() if i in program.updated else x.detach() for i, x in enumerate(tensors)]
-    count, is_inside = program.count(sizes), program.backward is Backward.INSIDE
+    count = program.count(sizes)
     with running(shards):
-        relay = Relay(program.wiring, shards, found, sizes, count, _slots(shards, count, is_inside))
+        slots, is_inside = _agreed(shards, count, program.backward is Backward.INSIDE)
+        relay = Relay(program.wiring, shards, found, sizes, count, slots)
         ones = {}
         if is_inside:
             index = program.differentiable.index(True)
@@ -78,20 +79,41 @@ def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Ten
     return results[:outputs], relay
 
 
-def _slots(shards: Shards, count: int, is_inside: bool) -> int:
-    """Layers that are gathered for each pass need every rank of their shard group to run as many passes."""
+def _agreed(shards: Shards, count: int, is_inside: bool) -> tuple[int, bool]:
+    """Layers that are gathered for each pass need all ranks to run as many passes, in one order."""
     mesh, storage = shards.mesh, shards.storage
     if mesh.shard == 1 or not any(layers_in_turn(storage.held_by(p), shards.plan) for p in range(mesh.pp)):
-        return count
-    found = torch.tensor([count, is_inside, not is_inside], device=shards.device)
+        return count, is_inside
+    found = torch.tensor([count, not is_inside], device=shards.device)
     collectives.all_reduce_max(found, mesh.world.group)
-    most, *kinds = found.tolist()
-    if all(kinds):
+    most, any_afterwards = found.tolist()
+    return most, not any_afterwards
+
+
+def _check_together(ctx: Any, shards: Shards) -> None:
+    """Only the stage that saved a tensor sees that it has changed."""
+    failed = torch.zeros(1, device=shards.device)
+    try:
+        check_backward(ctx, shards)
+    except ParcompError:
+        collectives.all_reduce_max(failed + 1, shards.mesh.call_group)
+        raise
+    collectives.all_reduce_max(failed, shards.mesh.call_group)
+    if failed.item():
         raise ParcompError(
-            "some data ranks' calls yield just a loss and others' do not, so they would gather layers in "
-            "different orders. Make the same kind of call on all ranks, or set keep_gathered to all layers."
+            "another rank of this pipeline refused the backward, and says why: a parameter, an input or an "
+            "output was changed in place after the call."
         )
-    return int(most)
+
+
+def _scale(gradients: list[Tensor], scale: Tensor) -> None:
+    """A zero stays one under an infinite scale, as where a mean is of nothing: autograd would drop it."""
+    if not scale.isfinite():
+        for gradient in gradients:
+            zeros = gradient == 0
+            gradient.mul_(scale).masked_fill_(zeros, 0.0)
+    elif gradients:
+        torch._foreach_mul_(gradients, scale)
 
 
 class _StagedCall(torch.autograd.Function):
@@ -102,7 +124,7 @@ class _StagedCall(torch.autograd.Function):
         saved = dict(enumerate(x for steps in relay.saved.values() for x in steps.values()))
         ctx.call = program, shards
         # Only the gradient is kept of a call that has run its backward, and not the gathered weights.
-        kept = relay.held if program.backward is Backward.INSIDE else relay
+        kept = relay.held if relay.has_run_backward else relay
         ctx.pending = kept, saved, versions_of(saved), weight_versions_of(shards)
         ctx.types = [(output.shape, output.dtype) for output in outputs]
         ctx.set_materialize_grads(False)
@@ -114,7 +136,7 @@ class _StagedCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         program, shards = ctx.call
-        check_backward(ctx, shards)
+        _check_together(ctx, shards)
         kept, ctx.pending = ctx.pending[0], None
         given = {i: grad for i, grad in enumerate(upstream) if grad is not None}
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
@@ -131,9 +153,10 @@ class _StagedCall(torch.autograd.Function):
                 for index in sorted({x for i in given for x in program.reached_inputs[i]}):
                     results[2 + index] = kept.input_gradient(index)
                 kept = kept.held
-            elif kept:
-                scale = next(iter(given.values())).float() if given else 0.0
-                torch._foreach_mul_(list(kept.values()), scale)
+            else:
+                _scale(
+                    list(kept.values()), sum(given.values(), torch.zeros((), device=shards.device)).float()
+                )
             parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
             Gradients(shards, parameters).reduce_held(kept)
         shards.unsynced = not shards.syncing

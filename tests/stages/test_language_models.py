@@ -150,10 +150,10 @@ def test_forward_leaves_the_gradients_alone_and_backward_runs_once():
 
 @slow
 @on_ranks(4)
-def test_calls_that_would_gather_in_different_orders_are_refused_on_every_rank():
-    model = parcomp.compile(tiny(), parcomp.Plan(pp=2, shard=2, keep_gathered=0))
-    with pytest.raises(ParcompError, match="different orders"):
-        model(**tokens(0), output_hidden_states=model.data_rank == 1)
+def test_data_ranks_that_gather_for_each_pass_may_make_different_calls():
+    trial = Trial(tiny(), pp=2, shard=2, keep_gathered=0)
+    trial.check(mean_loss(lambda rank: ragged(rank) | {"output_hidden_states": rank == 1}))
+    trial.check(mean_loss(lambda rank: {k: x[1 : 2 + 2 * rank] for k, x in padded(0, "left", 4).items()}))
 
 
 @slow

@@ -98,6 +98,19 @@ def test_ranks_follow_the_first_ones_choice():
 
 
 @slow
+@on_ranks(2)
+def test_a_call_that_one_stage_cannot_hold_is_refused_by_all():
+    batch, machine = tokens(0, rows=8, length=64), Machine(2, parcomp.Cluster(), 2, on_gpu=False)
+    plan = Plan(pp=2, shard=1, recompute="none", offload="none")
+    study = Study.of(tiny(), plan, batch, machine)
+    least, most = sorted(study.price(plan).at(place).placed.memory.peak for place in range(2))
+    model = parcomp.compile(tiny(), replace(plan, memory=(least + most) // 2))
+    with pytest.raises(parcomp.PlanError, match=r"does not fit\. In stage"):
+        model(**batch)
+    model(**tokens(0, rows=2, length=8)).loss.backward()
+
+
+@slow
 @pytest.mark.parametrize("plan", [{}, {"interleave": 2, "recompute": "full"}, {"precision": "bf16"}], ids=str)
 @on_ranks(2)
 def test_the_predicted_peak_is_the_measured_one(plan):
@@ -117,6 +130,7 @@ def test_the_predicted_peak_is_the_measured_one(plan):
     allocations._known.clear()
     before = resident(own.program.storage, model.plan)[0]
     predicted = own.memory.peak - (before.total() - before["gradients"])
+    predicted -= sum(x.nbytes for x in batch.values())  # which were there before
     assert predicted == pytest.approx(measured.peak, rel=0.05), (predicted, measured.peak)
 
 

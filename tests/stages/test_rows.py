@@ -16,14 +16,17 @@ INSIDE, AFTERWARDS, WHOLE = "1F1B", "until backward().", "one microbatch"
 
 
 class Around(nn.Module):
-    def __init__(self, before=None, between=None, after=None):
+    def __init__(self, before=None, between=None, after=None, penalised=False):
         super().__init__()
         self.layers = linears(2)
         self.before, self.between, self.after = before, between, after
+        self.penalised = penalised
 
     def forward(self, x):
         h = self.layers[0](self.before(x) if self.before else x).tanh()
         h = self.layers[1](self.between(h) if self.between else h)
+        if self.penalised:
+            return h.square().mean() + self.layers[0].weight.square().sum()
         return self.after(h, x) if self.after else h.square().mean()
 
 
@@ -51,6 +54,9 @@ CASES = {
         INSIDE,
     ),
     "a squeeze": ({"after": lambda h, x: h.sum(-1, keepdim=True).squeeze().sum(1).square().sum()}, INSIDE),
+    "a mean of nothing": ({"after": lambda h, x: (h - 100).relu().square().mean().sqrt()}, INSIDE),
+    "a norm of groups": ({"between": lambda h: F.group_norm(h, 2)}, INSIDE),
+    "a weight's penalty": ({"penalised": True}, "another way than through the batch's rows"),
     "two sums": ({"after": lambda h, x: h.mean() * h.square().mean()}, AFTERWARDS),
     "a contrastive loss": (
         {"after": lambda h, x: F.cross_entropy(h[:, 0] @ h[:, 1].T, rows_of(x))},
@@ -96,7 +102,7 @@ def test_the_result_is_the_unsplit_calls(name):
 @on_ranks(2)
 def test_a_model_that_mixes_rows_says_so():
     model, example = build(Around, **CASES["rows in reverse"][0]), (vectors(5),)
-    with pytest.raises(PlanError, match=r"microbatches=2 would change the result, since aten.flip"):
+    with pytest.raises(PlanError, match=r"microbatches=2 might change the result, since aten.flip"):
         parcomp.compile(model, Plan(pp=2, microbatches=2), example=example)
     with pytest.raises(PlanError, match="Pass compile an example="):
         parcomp.compile(model, Plan(pp=2))
@@ -110,6 +116,39 @@ def test_running_statistics_reach_every_rank():
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(4)) for _ in range(2)))
     Trial(model, example=(vectors(5),), pp=2, microbatches=1).check(step(5), step(3))
+
+
+class Skipping(nn.Module):
+    """The last stage reads a value of the first with no gradient, and a number for each row."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = linears(4)
+
+    def forward(self, x):
+        first = self.layers[0](x).tanh()
+        h, numbers = first, first[:, 0, 0]
+        for layer in self.layers[1:]:
+            h = layer(h).tanh()
+        return ((h - first.detach()).square().mean((1, 2)) + numbers).sum()
+
+
+@slow
+@on_ranks(2)
+def test_values_skip_stages_and_an_example_may_have_one_row():
+    trial = Trial(build(Skipping), example=(vectors(1),), pp=2, microbatches=5)
+    trial.check(step(5), step(1))
+    assert INSIDE in account(Trial(build(Skipping), example=(vectors(2),), pp=2).model)
+
+
+@slow
+@on_ranks(2)
+def test_an_input_that_changes_before_backward_is_refused_by_every_stage():
+    model, x = build(Around, after=lambda h, _: h), vectors(3)
+    output = parcomp.compile(model, Plan(pp=2), example=(x,))(x)
+    x.zero_()
+    with pytest.raises(parcomp.ParcompError, match="changed in place"):
+        output.sum().backward()
 
 
 class Reusing(nn.Module):

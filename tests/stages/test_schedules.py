@@ -18,7 +18,7 @@ from parcomp.passes.stages.cut import stage_of_steps, units_of_stages
 from parcomp.passes.stages.microbatches import split_batch
 from parcomp.placement.stages import _firsts
 from parcomp.plan import resolve
-from parcomp.runtime.rounds import Pass, most_in_flight, rounds
+from parcomp.runtime.rounds import Pass, awaiting, rounds
 from parcomp.trace.signature import Call
 from parcomp.tracing import compiling, trace_call
 from tests.training.plain_models import WIDTH, build
@@ -134,7 +134,8 @@ def test_every_pass_runs_once_and_few_await_their_backward(pp, interleave):
         assert sorted(x for passes in order for x in passes if x) == [Pass(*x) for x in expected]
         for place in range(pp):
             waiting = itertools.accumulate(-1 if x[place].backward else 1 for x in order if x[place])
-            assert max(waiting) <= most_in_flight(place, pp, interleave, count)
+            most = max(sum(counts) for mixes in awaiting(place, pp, interleave, count) for counts in mixes)
+            assert max(waiting) == most <= (pp - place if interleave == 1 else (interleave + 1) * pp)
         if count % pp == 0:  # The bubble of Narayanan et al.
             assert len(order) == 2 * (count * interleave + pp - 1)
 

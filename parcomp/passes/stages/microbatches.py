@@ -3,6 +3,7 @@
 Together they compute the very function of the trace. So a mean is divided once, by the whole batch's count.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,6 @@ from parcomp.ir.graph import (
     call,
     is_check,
     is_item,
-    item,
     packet,
     placeholders,
     results,
@@ -27,12 +27,13 @@ from parcomp.ir.graph import (
 from parcomp.ir.operators import is_kernel, is_random, ops
 from parcomp.ir.program import Kind, Segment, Source, Trace, parameter_name
 from parcomp.ir.sizes import size
-from parcomp.ir.stages import Microbatches
+from parcomp.ir.stages import ONE_ROW, Microbatches
 from parcomp.passes.loss import MEAN, SUM
 from parcomp.passes.partition import mark_edges
+from parcomp.passes.partition.strategy import operands
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import dims
-from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows
+from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows, given_and_lasting
 
 
 def split_batch(trace: Trace, tp: int) -> Microbatches:
@@ -42,16 +43,17 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
         for x in placeholders(trace.graph)
         if not parameter_name(x) and (x.users or x.meta["source"] in trace.updated)
     )
-    whole = Microbatches(trace, sources)
+    whole = functools.partial(_as_one, trace, sources, tp)
     main = next((d for d in trace.symbols.dimensions if d.name == "batch"), None)
     if main is None or not main.value.node.expr.is_Symbol:
-        return replace(whole, obstacle="the model fixes the size of its batch")
+        tensors = (val(x) for x in placeholders(trace.graph) if x.meta["source"].kind is Kind.INPUT)
+        rows = next((dims(x)[0] for x in tensors if x.ndim), 1)
+        return whole(ONE_ROW if rows in (0, 1) else "the model fixes the size of its batch")
     if trace.updated:
-        return replace(whole, obstacle=f"the model writes to {trace.updated[0].name}")
+        return whole(f"the model writes to {trace.updated[0].name}")
     graph = _without_edges(trace.graph)
     symbol = main.value.node.expr
     rewrite(graph, lambda graph, node: _mean_as_sum(graph, node, symbol))
-    _guard_empty_losses(graph)
     proof = Proof(graph, main)
 
     roots = [*filter(None, results(graph)), *filter(is_check, graph.nodes)]
@@ -64,11 +66,11 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
     last = ancestors((x for x in roots if x not in (*in_body, *first)), stop=leaves_body)
     joined = sorted(filter(leaves_body, last))
     if obstacle := _obstacle(proof, sorted(last), joined):
-        return replace(whole, obstacle=obstacle)
+        return whole(obstacle)
 
     body = ancestors([*joined, *in_body], stop=lambda x: x in proof.early)
     early = sorted(body & proof.early)
-    named = {x: Source(Kind.INPUT, f"{_stem(x)}_of_batch", -1 - i) for i, x in enumerate(early)}
+    named = _as_sources(early)
     body_trace = replace(trace, graph=_body(graph, body, named, joined))
     given = [x for x in placeholders(graph) if x.meta["source"] in sources]
     held = {x.meta["source"]: proof.held[x] for x in given} | {named[x]: proof.held[x] for x in early}
@@ -84,6 +86,28 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
     )
 
 
+def _as_one(trace: Trace, sources: tuple[Source, ...], tp: int, obstacle: str) -> Microbatches:
+    """The body is all of the trace but for masks and the like, which every stage makes for itself."""
+    graph = _without_edges(trace.graph)
+    _, lasting = given_and_lasting(graph, trace.updated)
+    roots = [*filter(None, results(graph)), *filter(is_check, graph.nodes)]
+    body = ancestors(roots, stop=lambda x: x in lasting)
+    named = _as_sources(early := sorted(body & lasting))
+    body_trace = replace(trace, graph=_body(graph, body, named, results(graph)))
+    given = [x for x in placeholders(graph) if x.meta["source"] in sources]
+    return Microbatches(
+        mark_edges(body_trace) if tp > 1 else body_trace,
+        sources,
+        obstacle=obstacle,
+        before=_function("before", given, ancestors(early), early),
+        early=tuple(named.values()),
+    )
+
+
+def _as_sources(early: list[Node]) -> dict[Node, Source]:
+    return {x: Source(Kind.INPUT, f"{_stem(x)}_of_batch", -1 - i) for i, x in enumerate(early)}
+
+
 def _obstacle(proof: Proof, last: list[Node], joined: list[Node]) -> str:
     """What follows the microbatches runs on every rank, under autograd, with no weight."""
 
@@ -97,8 +121,9 @@ def _obstacle(proof: Proof, last: list[Node], joined: list[Node]) -> str:
     if unfit is None:
         return "" if joined else "no result depends on a weight"
     mixing = (x for x in last if proof.held[x] is Is.JOINED and x not in proof.given and not is_item(x))
+    mixing = (x for x in mixing if not any(proof.held[y] in (Is.ADDEND, Is.JOINED) for y in operands(x)))
     if (cause := next(mixing, None)) is None:
-        return "the model returns a value that does not have the batch's rows"
+        return "a result depends on a weight in another way than through the batch's rows"
     return f"{packet(cause)} in {cause.meta.get('module') or 'the model'} may mix the batch's rows"
 
 
@@ -130,7 +155,7 @@ def _mean_as_sum(graph: Graph, node: Node, batch: Any) -> Node | None:
             return None
         total = call(graph, node.target, *(given | {"reduction": SUM}).values())
         count = call(graph, aten.sum.default, call(graph, aten.ne.Scalar, labels, given["ignore_index"]))
-        return call(graph, aten.div.Tensor, _unless_empty(graph, total, count), count)
+        return call(graph, aten.div.Tensor, total, count)
     if val(node).dtype not in (torch.float32, torch.bfloat16):
         return None
     if op in ELEMENTWISE_LOSSES:
@@ -140,24 +165,6 @@ def _mean_as_sum(graph: Graph, node: Node, batch: Any) -> Node | None:
     if op is aten.sum or given.get("reduction") == SUM:
         return total
     return call(graph, aten.div.Scalar, total, size(val(x).numel() // val(total).numel()))
-
-
-def _guard_empty_losses(graph: Graph) -> None:
-    for loss in graph.find_nodes(op="call_function", target=ops.linear_cross_entropy.default):
-        for total in [x for x in loss.users if x.args[1] == 0]:
-            readers = list(total.users)
-            with graph.inserting_before(min(readers)):
-                count = next((x for x in loss.users if x.args[1] == 1), None) or item(graph, loss, 1)
-                loss.append(count)
-                guarded = _unless_empty(graph, total, count)
-            for reader in readers:
-                reader.replace_input_with(total, guarded)
-
-
-def _unless_empty(graph: Graph, total: Node, count: Node) -> Node:
-    """With no labelled token the loss is divided by zero, and the gradient is zero all the same."""
-    is_empty = call(graph, aten.eq.Scalar, count, 0)
-    return call(graph, aten.where.self, is_empty, call(graph, aten.detach.default, total), total)
 
 
 def _stem(node: Node) -> str:
@@ -178,7 +185,8 @@ def _body(graph: Graph, nodes: set[Node], early: dict[Node, Source], joined: lis
             copies[node].meta["needs_grad"] = False
     output = graph.output_node()
     names = dict(zip(results(graph), output.meta["names"], strict=False))
-    body.output([copies[x] for x in joined]).meta["names"] = [names.get(x) or _role(x) for x in joined]
+    returned = body.output([x and copies[x] for x in joined])
+    returned.meta["names"] = [x and (names.get(x) or _role(x)) for x in joined]
     return body
 
 

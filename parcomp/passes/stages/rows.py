@@ -6,6 +6,7 @@ The evidence is the table of sharding rules: what ranks may split without commun
 import enum
 import functools
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import sympy
@@ -14,7 +15,7 @@ from torch.fx import Graph, Node
 
 from parcomp.ir.graph import arguments, aten, is_check, is_item, packet, schema, sizes_in, val
 from parcomp.ir.operators import is_random, ops
-from parcomp.ir.program import Kind, parameter_name
+from parcomp.ir.program import Kind, Source, parameter_name
 from parcomp.ir.sizes import Dimension
 from parcomp.passes.context.choose import ways_of
 from parcomp.passes.context.experts import through_experts
@@ -56,14 +57,12 @@ class Proof:
     def __init__(self, graph: Graph, batch: Dimension) -> None:
         self._batch = batch.value.node.expr
         self.held: dict[Node, Held] = {}
-        self.given: set[Node] = set()
-        self.early: set[Node] = set()
+        self.given, self.early = given_and_lasting(graph)
         tokens = Tokens(batch.value, 1)
         self._experts: dict[Node, tuple[Way, Node]] = {}
         for sort in (node for node in graph.nodes if packet(node) is aten.sort):
             found = through_experts(sort, tokens, lambda node: list(ways_of(node, tokens)))
             self._experts |= {node: (way, sort) for node, way in found.items()}
-        self._weights_before = _weights_before(graph)
         self._known: dict[object, list[Held] | None] = {}
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -73,12 +72,10 @@ class Proof:
 
     def _source(self, node: Node) -> None:
         self.held[node] = self._by_shape(node) if node.meta["source"].kind is Kind.INPUT else Is.SAME
-        if not parameter_name(node) and not node.meta["needs_grad"]:
-            self.given.add(node)
 
     def _call(self, node: Node) -> None:
         made, read = list(outputs(node)), [self.held[x] for x in operands(node)]
-        is_given = self.given.issuperset(node.all_input_nodes) and not is_random(node)
+        is_given = node in self.given
         if node in self._experts and not is_given:
             found = self._sorting(node)
         else:
@@ -86,10 +83,7 @@ class Proof:
             if (key := (signature(node), *read)) not in self._known:
                 self._known[key] = self._results(node, read)
             found = self._known[key]
-        if is_given:
-            self.given.update((node, *made))
-        lasts = any(self._weights_before[y] != self._weights_before[node] for x in made for y in x.users)
-        if is_given and (found is None or Is.ADDEND in found or is_check(node) or lasts):
+        if is_given and (found is None or Is.ADDEND in found or is_check(node) or node in self.early):
             self.early.update((node, *made))
             found = [self._by_shape(x) for x in made]
         self.held[node] = Is.JOINED if found is None else Is.SAME
@@ -126,6 +120,8 @@ class Proof:
         if op in ELEMENTWISE_LOSSES or op is aten.broadcast_tensors:
             is_alike = len({dims(val(x)) for x in (*operands(node), *made)}) == len({*read}) == 1
             return read[:1] * len(made) if is_alike else None
+        if op is aten.group_norm or (op is aten.batch_norm and not arguments(node)["training"]):
+            return read[:1] if rows == read[:1] and not rows[0].dim else None
         if op is aten.cross_entropy_loss:
             return self._cross_entropy(node, read)
         rules = (rule for rule in rules_for(node) if isinstance(rule, FactorRule))
@@ -210,14 +206,27 @@ class Proof:
         return found[0] if _is_product(each) else None
 
 
-def _weights_before(graph: Graph) -> dict[Node, int]:
-    """For each node, how many parameters the nodes before it have read."""
+def given_and_lasting(graph: Graph, updated: Collection[Source] = ()) -> tuple[set[Node], set[Node]]:
+    """What follows from the call's inputs alone, and the calls of that kind which a weight's first use
+    parts from one of their readers.
+    """
+    given: set[Node] = set()
     read: set[Node] = set()
-    found = {}
+    weights_before = {}
     for node in graph.nodes:
-        found[node] = len(read)
+        weights_before[node] = len(read)
         read.update(filter(parameter_name, node.all_input_nodes))
-    return found
+        if node.op == "placeholder":
+            is_given = not (parameter_name(node) or node.meta["needs_grad"] or node.meta["source"] in updated)
+        else:
+            is_given = node.op != "output" and given.issuperset(node.all_input_nodes) and not is_random(node)
+        given.update([node] * is_given)
+    lasting: set[Node] = set()
+    for node in (x for x in given if x.op != "placeholder" and not is_item(x)):
+        readers = (y for x in outputs(node) for y in x.users)
+        if any(weights_before[y] != weights_before[node] for y in readers):
+            lasting.update((node, *outputs(node)))
+    return given, lasting
 
 
 def _is_product(size: Any) -> bool:
