@@ -44,6 +44,9 @@ def _of_units(outcome: Outcome) -> Iterator[Buffer]:
             unit = schedule.program.storage.units[index]
             size = sum(buffers.gathered_sizes(unit, plan)) * buffers.DTYPES[plan.precision].itemsize
             counts[f"gathered weights of {unit_name(unit)}", size] += 1
+        elif action is Action.CLAIM and plan.pp != 1:
+            unit = schedule.program.storage.units[index]
+            counts[f"gradient of {unit_name(unit)}", unit.trained.size * buffers.MASTER_DTYPE.itemsize] += 1
         elif action is Action.CLAIM and not becomes_state:
             unit = schedule.program.storage.units[index]
             size = unit.trained.size * buffers.DTYPES[plan.reduce].itemsize

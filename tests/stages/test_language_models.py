@@ -78,6 +78,7 @@ def test_it_composes_with_the_rest_of_a_plan(world, plan):
     trial.train(accumulate(batches, defer=True), accumulate(batches))
     trial.check(two_live_calls(lambda rank: batches(rank)[:2]))
     assert "a tied copy of root" in account(trial.model)
+    assert ("1F1B" in account(trial.model)) == ("kernels" not in plan)  # Plain operators return the logits.
 
 
 @slow

@@ -76,7 +76,7 @@ def test_the_planner_takes_a_pipeline_only_where_the_network_is_slow():
 
 
 def test_reports_and_pictures_show_the_stages():
-    plan = replace(PLAN, keep_gathered=0, seq_len=128)
+    plan = replace(PLAN, keep_gathered=0, seq_len=128, shard=2, tp=2)
     report = parcomp.explain(on_meta(layers=4), plan)
     parts = report.compute_s, report.exposed_comm_s, report.slowdown_s, report.launch_s, report.bubble_s
     assert sum(parts) + report.optimizer_s == pytest.approx(report.step_s)
@@ -84,6 +84,7 @@ def test_reports_and_pictures_show_the_stages():
     assert {
         x.count % 8 for x in report.collectives if x.operation == "all_gather" and "layers" in x.subject
     } == {0}
+    assert "1F1B" in str(report)
     assert "Stage 1 has model.layers." in str(report) and "waiting for other stages" in str(report)
     events = json.loads(perfetto.render(priced().estimate, "a test"))["traceEvents"]
     assert sum(" in stage " in event["name"] for event in events) == 2 * 2 * 8

@@ -182,7 +182,8 @@ def _body(graph: Graph, nodes: set[Node], early: dict[Node, Source], joined: lis
     for node in sorted(nodes - {*copies}):
         copies[node] = body.node_copy(node, copies.__getitem__)
         if is_item(node) and packet(node.args[0]) is ops.linear_cross_entropy and node.args[1]:
-            copies[node].meta["needs_grad"] = False
+            # The count. With a gradient, it would be a second sum.
+            copies[node] = call(body, aten.detach.default, copies[node])
     output = graph.output_node()
     names = dict(zip(results(graph), output.meta["names"], strict=False))
     returned = body.output([x and copies[x] for x in joined])
