@@ -126,6 +126,8 @@ def has_experts(program: Program) -> bool:
 def fuse_experts(program: Program) -> Program:
     """Mixtures whose weights are dealt out get their exchanges. The others only get the faster kernels."""
 
+    tp = program.storage.tp
+
     def fuse(segment: Segment) -> Segment:
         dealt = [x for x in segment.weights if span(x).shape[:1] != tuple(val(x).shape[:1])]
         for weight in dealt:
@@ -136,8 +138,12 @@ def fuse_experts(program: Program) -> Program:
             if any(packet(user) is not ops.grouped_linear for user in weight.users):
                 raise PlanError(
                     f"ep deals out the experts in {span(weight).names[0]}, and this call reads them in "
-                    "another way than by a sort, two grouped GEMMs around a gate, and a weighted sum. Use "
-                    "ep=1, or under tp keep the experts whole with split={MODULE: 'none'}."
+                    "another way than by a sort, two grouped GEMMs around a gate, and a weighted sum. "
+                    + (
+                        "An exchange of tp's may lie between those: use tp=1 or ep=1."
+                        if tp > 1
+                        else "Use ep=1."
+                    )
                 )
         return replace(segment, outputs=tuple(results(segment.graph)))
 

@@ -76,8 +76,12 @@ def place_segment(segment: Segment, policy: Policy, changes: Changes) -> Segment
 
 
 def is_repeatable(node: Node) -> bool:
-    """Whether backward may run a call again. Other data ranks would not join an exchange with experts."""
-    return packet(node) not in EXPERT_COLLECTIVES
+    """Whether backward may compute a value again. Other data ranks would not join an exchange with experts,
+    and a sort in which one rounding changed one choice would pair every later row with another's gradient.
+    """
+    return packet(node) not in EXPERT_COLLECTIVES and not (
+        is_item(node) and packet(node.args[0]) is ops.route
+    )
 
 
 def keys(segment: Segment) -> dict[Node, Key]:

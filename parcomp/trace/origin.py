@@ -15,13 +15,16 @@ FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PACKAGE))
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# How export names a member of a slice of a list, in a model that shares a module.
+_SLICED = re.compile(r"\.slice\((?:None|(?P<start>\d+)), [-\w]+, None\)\.(?P<index>\d+)")
 
 
 def of_node(node: Node, prefix: str) -> dict[str, str]:
     """A node's meta `module` and `line`. Paths in the traced graph start with `prefix`."""
     found = {}
     if stack := node.meta.get("nn_module_stack"):
-        found["module"] = next(reversed(stack.values()))[0].removeprefix(prefix).removeprefix(".")
+        path = next(reversed(stack.values()))[0].removeprefix(prefix).removeprefix(".")
+        found["module"] = _SLICED.sub(lambda x: f".{int(x['start'] or 0) + int(x['index'])}", path)
     if line := _last_line(_FRAME.findall(node.meta.get("stack_trace") or "")):
         found["line"] = line
     return found

@@ -219,3 +219,14 @@ def test_a_pipeline_runs_the_same_kernels_without_ep():
     trial = Trial(tiny("mixtral"), pp=2)
     trial.check(one_batch(tokens, rows=4))
     assert "kernels.grouped_weight_grad(" in trial.model.generated_code
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_layers_may_share_their_experts_and_backward_never_sorts_again():
+    model = tiny("mixtral")
+    model.model.layers[1].mlp.experts = model.model.layers[0].mlp.experts
+    trial = Trial(model, ep=2, recompute="full")
+    trial.train(one_batch(ragged))
+    sorts = [line for line in trial.model.generated_code.splitlines() if "kernels.route(" in line]
+    assert sorts and not any("recomputed" in line for line in sorts)

@@ -7,6 +7,8 @@ from transformers import AutoConfig
 
 from parcomp.trace import huggingface
 from parcomp.verify.shrink import shrink
+from tests.lowering import lower
+from tests.models import tiny
 from tests.oracle import Trial, backward_through
 from tests.ranks import on_ranks
 
@@ -47,3 +49,9 @@ def test_model_compiled_on_a_guess_matches_at_another_size():
     trial = Trial(model, example=huggingface.guessed_example(model, 2, 8))
     batch = {"pixel_values": torch.randn(3, 3, 16, 16), "labels": torch.tensor([0, 1, 1])}
     trial.check(lambda model, rank: backward_through(model(**batch)[0]))
+
+
+def test_layers_that_share_a_module_are_still_layers():
+    model = tiny()
+    model.model.layers[1].mlp.act_fn = model.model.layers[0].mlp.act_fn
+    assert [step.layer for step in lower(model).program.steps] == [None, 1, 2, None]
