@@ -171,7 +171,7 @@ def test_help_and_plan_errors_do_not_import_torch():
         "explain --help",
         "explain llama2-7b --shard 3",
         "search llama2-7b -o x",
-        "code llama2-7b --pp 2",
+        "code llama2-7b --pp 3",
     ]
     script = (
         "import sys; from parcomp.cli.app import app;"

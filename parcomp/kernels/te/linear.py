@@ -52,11 +52,11 @@ def linear_input_grad(grad: Tensor, weight: Tensor, transposed: bool = False) ->
 
 
 def linear_weight_grad(
-    grad: Tensor, x: Tensor, transposed: bool = False, out: Tensor | None = None
+    grad: Tensor, x: Tensor, transposed: bool = False, out: Tensor | None = None, accumulate: bool = False
 ) -> Tensor:
     is_aligned = not (grad.shape[-1] % 8 or x.shape[-1] % 8)
-    if not (has_gemm(x, grad=grad) and is_aligned and readable(grad, x, out)):
-        return kernels.linear_weight_grad(grad, x, transposed, out)
+    if accumulate or not (has_gemm(x, grad=grad) and is_aligned and readable(grad, x, out)):
+        return kernels.linear_weight_grad(grad, x, transposed, out, accumulate)
     te = load()
     _check_weight_grad(te, x.device, transposed, None if out is None else out.dtype)
     return _weight_grad(te, grad, x, transposed, out)
