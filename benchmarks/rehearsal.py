@@ -17,21 +17,50 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import CASES
+from benchmarks.models import Config
 from benchmarks.worker import Failure, Worker
+from parcomp import Cluster, Plan
+from parcomp.cli.presets import PRESETS
 
 PEAK_BOUND, STEP_BOUND = 0.03, 0.07
 NO_OFFLOAD = "-no-offload"
-USUAL = ("1b", "135m", "7b-short", "7b", f"7b{NO_OFFLOAD}", "70b", f"70b{NO_OFFLOAD}")
-NAMES = [name + suffix for name in CASES for suffix in ("", NO_OFFLOAD)]
+_P4D, _P5 = {"cluster": "p4d", "nodes": 32}, {"cluster": "p5", "nodes": 1}
+_STAGES = {**_P5, "pp": 4, "shard": 2, "seq_len": 4096, "recompute": "none", "offload": "none"}
+_MIXTURE = {"cluster": "p4de", "nodes": 8, "shard": 64, "batch": 1, "seq_len": 4096}
+#: A preset and a plan for a named cluster. Only their steps are priced at the calibrated card's rates.
+JOBS: dict[str, tuple[str, dict[str, Any]]] = {
+    "13b-32k": ("llama2-13b", {**_P4D, "cp": "auto", "seq_len": 2**15, "global_tokens": 2**22}),
+    "7b-pp-8": ("llama2-7b", {**_STAGES, "batch": 8, "microbatches": 8}),
+    "7b-pp-32": ("llama2-7b", {**_STAGES, "batch": 32, "microbatches": 32}),
+    "mixtral-ep": ("mixtral-8x7b", {**_MIXTURE, "ep": 8}),
+    # Last, since it needs the memory that waiting cases hold.
+    "8b-128k": ("llama3-8b", {**_P5, "cp": 8, "batch": 1, "seq_len": 2**17}),
+}
+USUAL = ("1b", "135m", "7b-short", "7b", f"7b{NO_OFFLOAD}", "70b", f"70b{NO_OFFLOAD}", *JOBS)
+NAMES = [*(name + suffix for name in CASES for suffix in ("", NO_OFFLOAD)), *JOBS]
 
 #: What `parcomp rehearse --json` prints, or only "failure".
 Row = dict[str, Any]
 
 
+def job_of(name: str, card: Cluster, host_memory: str) -> tuple[Config, Plan, int]:
+    """With the steps to time."""
+    if name in JOBS:
+        preset, fields = JOBS[name]
+        return PRESETS[preset], Plan(**fields, host_memory=host_memory), 1
+    case = CASES[name.removesuffix(NO_OFFLOAD)]
+    plan = Plan(
+        **case.plan_fields(),
+        cluster=replace(card, gpus_per_node=case.gpus_per_node),
+        offload="none" if name.endswith(NO_OFFLOAD) else "auto",
+        host_memory=host_memory,
+    )
+    return case.config, plan, case.steps
+
+
 def play(name: str, args: argparse.Namespace, pipe: Connection) -> None:
     """A case's process: plans, says so, waits for its turn, and sends its row."""
-    import parcomp
-    from benchmarks.weights import empty_llama
+    from benchmarks.weights import empty_model
     from parcomp.measure.comparison import compare
     from parcomp.measure.device import choose
     from parcomp.measure.rehearsal import rehearse
@@ -39,22 +68,16 @@ def play(name: str, args: argparse.Namespace, pipe: Connection) -> None:
 
     try:
         choose(args.device)
-        case = CASES[name.removesuffix(NO_OFFLOAD)]
-        plan = parcomp.Plan(
-            **case.plan_fields(),
-            cluster=replace(
-                parcomp.Cluster.load(args.out / "cluster.toml"), gpus_per_node=case.gpus_per_node
-            ),
-            offload="none" if name.endswith(NO_OFFLOAD) else "auto",
-            host_memory=args.host_memory,
-        )
-        inquiry = inquire(empty_llama(case.config), plan)
+        card = Cluster.load(args.out / "cluster.toml")
+        config, plan, steps = job_of(name, card, args.host_memory)
+        inquiry = inquire(empty_model(config), plan)
         if not inquiry.outcome.fits:
             pipe.send(Failure(inquiry.outcome.placed.shortfall()))
             return
         pipe.send(None)
         pipe.recv()
-        pipe.send(compare(inquiry.outcome, rehearse(inquiry.study, inquiry.outcome, case.steps)).to_dict())
+        outcome = inquiry.outcome.at(0)
+        pipe.send(compare(outcome, rehearse(inquiry.study, outcome, steps), card).to_dict())
     except Exception as error:
         traceback.print_exc()
         pipe.send(Failure(f"{type(error).__name__}: {error}".splitlines()[0][:300]))

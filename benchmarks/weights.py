@@ -18,9 +18,6 @@ def empty_model(config: Config) -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
 
 
-empty_llama = empty_model
-
-
 def draw_weights(model: PreTrainedModel, device: torch.device, *, repeat: bool) -> dict[str, Tensor]:
     """fp32 values for each parameter: normal matrices, norms that scale by one, and biases of zero.
 

@@ -43,6 +43,7 @@ class SeededWire(Wire):
     """Until it is seeded, every rank is taken to hold what rank 0 holds."""
 
     def __init__(self, layout: Layout) -> None:
+        super().__init__()
         self.hold: Hold | None = None
         self._layout = layout
         self._unclaimed: list[list[Tensor]] | None = None

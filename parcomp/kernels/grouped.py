@@ -1,7 +1,8 @@
 """A linear layer for each expert, over rows that are sorted by expert. `ends` says where each one's rows end.
 
 Only the device reads `ends`, so the host never waits for a router. torch's grouped GEMM does that on Hopper
-alone, and cannot write a weight's gradient in fp32 into its buffer. So the rest is Triton.
+alone, and cannot write a weight's gradient in fp32 into its buffer. So the rest is Triton, but for a lone
+expert: all rows are then its own, and cuBLAS is faster than either.
 """
 
 from __future__ import annotations
@@ -99,18 +100,22 @@ def grouped_weight_grad_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     SIDE: tl.constexpr,
+    WIDE: tl.constexpr,
+    BAND: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """One program sums all of an expert's rows for a tile, in order. With none, it writes zeros."""
-    across: tl.constexpr = (WIDTH + SIDE - 1) // SIDE
+    across: tl.constexpr = (WIDTH + WIDE - 1) // WIDE
     expert = tl.program_id(1)
-    row = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)[:, None]
-    column = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)[None, :]
+    top, turn = tl.program_id(0) // (BAND * across) * BAND, tl.program_id(0) % (BAND * across)
+    height = tl.minimum((HEIGHT + SIDE - 1) // SIDE - top, BAND)
+    row = (top + turn % height) * SIDE + tl.arange(0, SIDE)[:, None]
+    column = turn // height * WIDE + tl.arange(0, WIDE)[None, :]
     start = tl.load(ends + expert - 1, expert > 0, other=0)
     count, token = tl.load(ends + expert) - start, tl.arange(0, STEP)
     left += (start.to(tl.int64) + token[None, :]) * left_stride + row
     right += (start.to(tl.int64) + token[:, None]) * right_stride + column
-    total = tl.zeros((SIDE, SIDE), tl.float32)
+    total = tl.zeros((SIDE, WIDE), tl.float32)
     for done in range(0, count, STEP):
         a = tl.load(left, (row < HEIGHT) & (token[None, :] < count - done), other=0.0)
         b = tl.load(right, (column < WIDTH) & (token[:, None] < count - done), other=0.0)
@@ -133,6 +138,8 @@ def _suits_torch(x: Tensor, weight: Tensor) -> bool:
 
 
 def _groups(ends: Tensor) -> list[slice]:
+    if len(ends) == 1:
+        return [slice(None)]
     return [slice(*edges) for edges in pairwise([0, *ends.tolist()])]
 
 
@@ -140,11 +147,11 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool = F
     """`linear` by each row's expert. The weight is `[experts, out, in]`, or `[experts, in, out]`."""
     matrices = weight if transposed else weight.mT
     experts, depth, width = matrices.shape
-    if len(x) and _suits_torch(x, weight):
+    if len(x) and experts > 1 and _suits_torch(x, weight):
         product: Tensor = torch.ops.aten._grouped_mm.default(x, matrices, ends)
         return product
     out = x.new_empty((len(x), width))
-    if not runs_triton(x):
+    if experts == 1 or not runs_triton(x):
         for rows, matrix in zip(_groups(ends), matrices, strict=True):
             matmul_into(out[rows], x[rows], matrix)
     elif out.numel():
@@ -175,13 +182,14 @@ def grouped_weight_grad(
         raise ParcompError(f"The experts' gradient needs a contiguous `out` of shape {list(shape)}.")
     if not len(x):
         return out.zero_()
-    if not runs_triton(x):
+    if experts == 1 or not runs_triton(x):
         for rows, matrix in zip(_groups(ends), out, strict=True):
             matmul_into(matrix, left[rows].t(), right[rows])
         return out
     side, step, warps, stages = TILINGS[x.itemsize]
-    grouped_weight_grad_kernel[(ceil_div(height, side) * ceil_div(width, side), experts)](
-        *(left, left.stride(0), right, right.stride(0), ends, out, height, width, side, step),
+    wide = side
+    grouped_weight_grad_kernel[(ceil_div(height, side) * ceil_div(width, wide), experts)](
+        *(left, left.stride(0), right, right.stride(0), ends, out, height, width, side, wide, BAND, step),
         num_warps=warps,
         num_stages=stages,
     )

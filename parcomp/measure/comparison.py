@@ -7,7 +7,6 @@ import torch
 
 from parcomp.cost.detect import detect
 from parcomp.cost.estimate import Timeline
-from parcomp.cost.simulate import simulate
 from parcomp.measure.device import name_of
 from parcomp.measure.rehearsal import Rehearsal
 from parcomp.plan import Plan
@@ -61,8 +60,10 @@ class Comparison:
         return {"ok": self.failure is None, **asdict(self), "plan": self.plan.to_dict()}
 
 
-def compare(outcome: Outcome, ran: Rehearsal) -> Comparison:
+def compare(outcome: Outcome, ran: Rehearsal, card: Cluster | None = None) -> Comparison:
+    """`card` is the calibration of the GPU at hand, for a plan that was made for another."""
     memory, usage, cluster = outcome.placed.memory, ran.usage, _nearest(outcome.job.cluster, ran.device)
+    notes, cluster = _notes(outcome, ran, outcome.job.cluster if card else cluster), card or cluster
     free = on_a_free_wire(outcome, cluster)
     free_s = free.step_s - outcome.plan.accumulate * free.bubble_s  # A rehearsal waits for no other stage.
     pinned = memory.host_peak - memory.host.get("optimizer", 0)
@@ -87,7 +88,7 @@ def compare(outcome: Outcome, ran: Rehearsal) -> Comparison:
         peak_error=memory.peak / usage.allocated - 1 if usage and ran.step_s else None,
         step_error=free_s / ran.step_s - 1 if ran.step_s and is_alike else None,
         failure=_failure(outcome, ran),
-        notes=tuple(_notes(outcome, ran, cluster)),
+        notes=tuple(notes),
     )
 
 
@@ -106,9 +107,7 @@ def on_a_free_wire(outcome: Outcome, cluster: Cluster) -> Timeline:
         gpus_per_host_link=1,
         host_memory_gb_per_s=cluster.constants.host_memory_gb_per_s * world,
     )
-    if pipelined := outcome.pipelined:
-        return replace(pipelined, job=replace(pipelined.job, cluster=free)).timeline(outcome.place)
-    return simulate(outcome.placed.schedule, replace(outcome.job, cluster=free))
+    return outcome.on(free).timeline
 
 
 def _nearest(planned: Cluster, device: torch.device) -> Cluster:

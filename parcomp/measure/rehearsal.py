@@ -57,6 +57,7 @@ def rehearse(
 
     Of a pipeline, it is that of the first place.
     """
+    study, outcome = _within(study, outcome)
     model, plan = study.model, _as_priced(outcome)
     with fake_world(outcome.job.world):
         device = join_world().device
@@ -134,6 +135,18 @@ def _as_priced(outcome: Outcome) -> Plan:
     shape = () if call.main is None else call.tensors[call.main].shape
     sizes = {name: n for name, n in zip(("batch", "seq_len"), shape, strict=False) if not getattr(plan, name)}
     return replace(plan, **sizes)  # type: ignore[arg-type]
+
+
+def _within(study: Study, outcome: Outcome) -> tuple[Study, Outcome]:
+    """The planner may leave a call one row of an example's two. Such a call can have a trace of its own."""
+    call = study.example.call
+    pairs = zip(call.tensors, outcome.call.shapes, strict=True)
+    cut = {id(x): x[tuple(map(slice, shape))] for x, shape in pairs}
+    if all(cut[id(x)].shape == x.shape for x in call.tensors):
+        return study, outcome
+    args, kwargs = call.with_tensors([cut[id(x)] for x in call.tensors])
+    study = Study.of(study.model, outcome.plan, kwargs or args, study.machine)
+    return study, study.price(outcome.plan).at(outcome.place)
 
 
 def _check_host(outcome: Outcome, device: torch.device) -> None:

@@ -36,6 +36,7 @@ class WeightWire(Wire):
 
     def __init__(self, model: nn.Module, storage: Storage, plan: Plan, device: torch.device) -> None:
         """The model is not compiled yet."""
+        super().__init__()
         self._tp = settled(plan.tp)
         # By where they end in a unit's buffer, which the last chunk of a hierarchical gather shows too.
         flats = (

@@ -30,6 +30,9 @@ _PLAIN_BYTE = 0x3F  # Repeated, it is about 0.75 in fp32 and in bf16.
 class Wire:
     """Every rank is taken to hold what rank 0 holds. Nothing here allocates memory."""
 
+    def __init__(self) -> None:
+        self._sent: dict[int, Tensor] = {}
+
     @property
     def nbytes(self) -> int:
         """Memory on the device that a real rank would not hold."""
@@ -56,11 +59,10 @@ class Wire:
 
     def send_and_receive(self, operations: list[dist.P2POp]) -> list[Any]:
         """What arrives is the last tensor of its size that was sent, or zeros."""
-        sent = vars(self).setdefault("_sent", {})
         for operation in operations:
             if operation.op is dist.isend:
-                sent[len(operation.tensor)] = operation.tensor
-            elif (echo := sent.get(len(operation.tensor))) is not None:
+                self._sent[len(operation.tensor)] = operation.tensor
+            elif (echo := self._sent.get(len(operation.tensor))) is not None:
                 operation.tensor.copy_(echo)
             else:
                 operation.tensor.zero_()

@@ -34,7 +34,7 @@ from parcomp.placement.mix import Placed, Placements
 from parcomp.placement.pipelined import Pipelined, price_pipeline
 from parcomp.placement.replay import with_graphs
 from parcomp.placement.stages import staged
-from parcomp.plan import Plan
+from parcomp.plan import Cluster, Plan
 from parcomp.plan.machine import Machine
 from parcomp.plan.resolution import call_ranks, settled
 from parcomp.runtime.nodes import tiling
@@ -65,6 +65,13 @@ class Outcome:
         if (pipelined := self.pipelined) is None:
             return self
         return replace(self, job=pipelined.pieces.at(place, pipelined.job), placed=pipelined.places[place])
+
+    def on(self, cluster: Cluster) -> "Outcome":
+        """With the same placement, priced on other hardware."""
+        pipelined = self.pipelined and replace(
+            self.pipelined, job=replace(self.pipelined.job, cluster=cluster)
+        )
+        return replace(self, job=replace(self.job, cluster=cluster), simulated=None, pipelined=pipelined)
 
     @property
     def plan(self) -> Plan:

@@ -101,7 +101,13 @@ def check_grouped(make, counts, width, depth, transposed, layout="contiguous"):
 
 @pytest.mark.parametrize(
     ("counts", "transposed", "layout"),
-    [(COUNTS, False, "contiguous"), ([17, 1, 33], True, "sliced"), ([0, 0], False, "contiguous")],
+    [
+        (COUNTS, False, "contiguous"),
+        ([17, 1, 33], True, "sliced"),
+        ([0, 0], False, "contiguous"),
+        ([9], True, "sliced"),
+        ([9], False, "contiguous"),
+    ],
 )
 def test_grouped_gemms_match_autograd(make, small_tiles, counts, transposed, layout):
     check_grouped(make, counts, 19, 21, transposed, layout)

@@ -87,6 +87,12 @@ def test_the_report_has_both_sides_and_says_that_a_cpu_ran_it(run, config):
     assert "ran on a CPU" in report["notes"][0]
 
 
+def test_a_plan_of_less_than_a_sequence_a_gpu_is_rehearsed(run, config):
+    done = run(f"rehearse {config} --device cpu --steps 1 --seq-len 16 --global-tokens 64 --cp 2 --json")
+    assert done.exit_code == 0, done.stderr
+    assert json.loads(done.stdout)["plan"]["batch"] == 1
+
+
 def test_a_plain_module_is_rehearsed_at_its_examples_sizes(run):
     done = run(f"rehearse {FACTORIES}:scaled --device cpu --steps 1 --shard 4")
     assert done.exit_code == 0, done.stderr
