@@ -30,6 +30,12 @@ _UNSPLIT: dict[str, Any] = {
     "shard": "auto",
     "global_tokens": None,
 }
+_NEEDS_A_CALL = {
+    "tp": "splits weights by how a call uses them",
+    "cp": "splits the sequence of a call",
+    "pp": "cuts a call into stages",
+    "ep": "finds experts by how a call uses them",
+}
 
 
 class Example(NamedTuple):
@@ -62,31 +68,23 @@ def trace_example(
     length = max(8, 2 * widest * (longest if widest > 1 else 1))
     sizes = min(plan.batch or 2, 2), min(plan.seq_len or length, length)
     known, cause = huggingface.example(model, *sizes), "parcomp knows no call of this model"
-    deals = asked.ep != 1 and machine.world > 1
-    is_needed = widest > 1 or longest > 1 or deals or asked.pp != 1
-    if (is_needed or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
+    is_used = {
+        "tp": widest > 1,
+        "cp": longest > 1,
+        "pp": asked.pp != 1,
+        "ep": asked.ep != 1 and machine.world > 1,
+    }
+    splitting = [axis for axis in _NEEDS_A_CALL if is_used[axis]]
+    if (splitting or declares_sizes(asked)) and (guess := huggingface.guessed_example(model, *sizes)):
         try:
             return _stretched(model, trace(guess), asked, plan, device)
         except TraceError as error:
             cause = f"the call that parcomp guessed failed ({error})"
-    if known is None and widest > 1:
+    if known is None and splitting:
+        axis = splitting[0]
         raise PlanError(
-            f"tp={asked.tp!r} splits weights by how a call uses them, and {cause}. "
-            "Pass compile an example=, or use tp=1."
-        )
-    if known is None and longest > 1:
-        raise PlanError(
-            f"cp={asked.cp!r} splits the sequence of a call, and {cause}. "
-            "Pass compile an example=, or use cp=1."
-        )
-    if known is None and asked.pp != 1:
-        raise PlanError(
-            f"pp={asked.pp!r} cuts a call into stages, and {cause}. Pass compile an example=, or use pp=1."
-        )
-    if known is None and deals:
-        raise PlanError(
-            f"ep={asked.ep!r} finds experts by how a call uses them, and {cause}. "
-            "Pass compile an example=, or use ep=1."
+            f"{axis}={getattr(asked, axis)!r} {_NEEDS_A_CALL[axis]}, and {cause}. "
+            f"Pass compile an example=, or use {axis}=1."
         )
     return None if known is None else trace(known)
 

@@ -110,10 +110,10 @@ class Executables:
 
     def estimate(self, run: Run, accumulate: int) -> Estimate:
         """Of the schedule that a call ran, in a step of so many such calls."""
-        schedule, job = self._schedules[run.forward], self._job(run.sizes)
+        schedule, job = self._schedules[run.forward], self._job(run.sizes, accumulate)
         if run.replayed:
             schedule = replace(schedule, replayed=replayable_steps(schedule.program, job.plan))
-        return price(schedule, replace(job, plan=replace(job.plan, accumulate=accumulate)))
+        return price(schedule, job)
 
     def _find_replayable(self, sizes: tuple[int, ...]) -> Replayable | None:
         job = self._job(sizes)
@@ -127,22 +127,24 @@ class Executables:
         functions = frozenset(f"{names[step.segment]}_{phase}" for step in steps for phase in Phase)
         return Replayable(functions, frozenset(x for step in steps for x in step.units)) if steps else None
 
-    def _job(self, sizes: tuple[int, ...]) -> Job:
-        machine = self._target.machine
-        return Job(
-            self._target.plan, machine.cluster, machine.world, dict(zip(self._limits, sizes, strict=True))
-        )
+    def _job(self, sizes: tuple[int, ...], accumulate: int | None = None) -> Job:
+        machine, plan = self._target.machine, self._target.plan
+        plan = plan if accumulate is None else replace(plan, accumulate=accumulate)
+        return Job(plan, machine.cluster, machine.world, dict(zip(self._limits, sizes, strict=True)))
 
     def _plan_for(self, sizes: tuple[int, ...], accumulates: bool) -> Recipe | str:
         """Or else why there is none."""
-        job = self._job(sizes)
-        job = replace(job, plan=replace(job.plan, accumulate=max(job.plan.accumulate, 1 + accumulates)))
+        placed = self._placed(self._job(sizes, max(self._target.plan.accumulate, 1 + accumulates)))
+        if isinstance(placed, str):
+            return self._refusal(sizes, placed)
+        make_room(placed.memory.peak, self._budgets[0], self._target.world.device)
+        self._roomy += [(accumulates, *sizes)] * (not placed.recipe)
+        return placed.recipe
+
+    def _placed(self, job: Job) -> Placed | str:
+        """Or else by how much it does not fit."""
         placed = place(self._lead, job, self._budgets)
-        return (
-            self._taken(placed, sizes, accumulates)
-            if placed.fits
-            else self._refusal(sizes, placed.shortfall())
-        )
+        return placed if placed.fits else placed.shortfall()
 
     def _refusal(self, sizes: tuple[int, ...], shortfall: str) -> str:
         call = ", ".join(f"{name}={n}" for name, n in zip(self.program.symbols.names(), sizes, strict=True))
@@ -152,11 +154,6 @@ class Executables:
             f"a call with {call or 'these inputs'} does not fit. {shortfall} Make the call smaller, or "
             f"declare batch, seq_len and accumulate, so that compile plans for them.{others}"
         )
-
-    def _taken(self, placed: Placed, sizes: tuple[int, ...], accumulates: bool) -> Recipe:
-        make_room(placed.memory.peak, self._budgets[0], self._target.world.device)
-        self._roomy += [(accumulates, *sizes)] * (not placed.recipe)
-        return placed.recipe
 
     def _build(self, recipe: Recipe) -> AnyExecutable:
         stages = self._stages

@@ -12,6 +12,7 @@ from parcomp.codegen.module import load
 from parcomp.codegen.spans import span_names
 from parcomp.codegen.stages import emit_stages, numbers
 from parcomp.cost.estimate import Estimate
+from parcomp.cost.job import Job
 from parcomp.executables import Executables, Run, shared_by
 from parcomp.ir import digests
 from parcomp.ir.program import Program, Source, Trace, Value, differentiable
@@ -21,6 +22,7 @@ from parcomp.passes.place import Recipe
 from parcomp.passes.silence import silence
 from parcomp.passes.stages.cut import part, results_of, stage_of_steps
 from parcomp.passes.stages.microbatches import split_batch
+from parcomp.placement.mix import Placed
 from parcomp.placement.pipelined import price_pipeline
 from parcomp.placement.stages import Pieces
 from parcomp.plan.resolution import settled
@@ -52,21 +54,17 @@ class StagedExecutables(Executables):
         return self._batches.sources
 
     def estimate(self, run: Run, accumulate: int) -> Estimate:
-        job = self._job(run.sizes)
-        job = replace(job, plan=replace(job.plan, accumulate=accumulate))
+        return self._estimate(self._job(run.sizes, accumulate))
+
+    def _estimate(self, job: Job) -> Estimate:
         return price_pipeline(self._pieces, job, self._budgets).estimate(self._place)
 
-    def _find_replayable(self, sizes: tuple[int, ...]) -> None:
-        return None
-
-    def _plan_for(self, sizes: tuple[int, ...], accumulates: bool) -> Recipe | str:
+    def _placed(self, job: Job) -> Placed | str:
         """Every rank checks every place, so that all refuse a call which one of them cannot hold."""
-        job = self._job(sizes)
-        job = replace(job, plan=replace(job.plan, accumulate=max(job.plan.accumulate, 1 + accumulates)))
         pipelined = price_pipeline(self._pieces, job, self._budgets)
         if not (fullest := pipelined.places[pipelined.fullest]).fits:
-            return self._refusal(sizes, f"In stage {pipelined.fullest}: {fullest.shortfall()}")
-        return self._taken(pipelined.places[self._place], sizes, accumulates)
+            return f"In stage {pipelined.fullest}: {fullest.shortfall()}"
+        return pipelined.places[self._place]
 
     def _count_for(self, sizes: tuple[int, ...]) -> int:
         return self._pieces.count(self._job(sizes).sizes, settled(self._target.plan.microbatches))
@@ -95,10 +93,7 @@ class StagedExecutables(Executables):
             for n, x in staged.schedules.items()
         }
         if self._folder and self._stages is not None:
-            self._dump(
-                source,
-                price_pipeline(self._pieces, self._job(self._latest), self._budgets).estimate(self._place),
-            )
+            self._dump(source, self._estimate(self._job(self._latest)))
         own = part(program, list(staged.schedules))
         return StagedExecutable(
             source,

@@ -10,6 +10,13 @@ from parcomp.ir.launch import Launch
 from parcomp.kernels.grouped import TILINGS
 from parcomp.runtime.buffers import DTYPES
 
+# A grouped GEMM's rate as a share of a plain one's, measured on an H100. A lone expert's GEMM is plain.
+_GROUPED_RATE = 0.85
+
+
+def _grouped(kernel: Kernel, experts: int) -> Work:
+    return Work((kernel if experts == 1 else replace(kernel, flops=kernel.flops / _GROUPED_RATE),))
+
 
 def _linear(launch: Launch, job: Job) -> Work:
     """Each expert's last tile of rows is half empty on average."""
@@ -20,14 +27,16 @@ def _linear(launch: Launch, job: Job) -> Work:
         bytes_read(launch.inputs, job) + job.bytes(val(launch.node)),
         shape_of(launch.node, job)[1],
     )
-    padded = gemm(rows + min(experts, rows) * TILINGS[width].side / 2, depth, columns, width, moved)
-    return Work((replace(padded, model_flops=2 * rows * depth * columns),))
+    idle = 0 if experts == 1 else min(experts, rows) * TILINGS[width].side / 2
+    padded = gemm(rows + idle, depth, columns, width, moved)
+    return _grouped(replace(padded, model_flops=2 * rows * depth * columns), experts)
 
 
 def _weight_gradient(launch: Launch, job: Job) -> Work:
     x, (experts, height, columns) = launch.arguments["x"], shape_of(launch.node, job)
     moved = bytes_read(launch.inputs, job) + experts * height * columns * DTYPES[job.plan.reduce].itemsize
-    return Work((gemm(experts * height, shape_of(x, job)[0] / experts, columns, val(x).itemsize, moved),))
+    rows = shape_of(x, job)[0] / experts
+    return _grouped(gemm(experts * height, rows, columns, val(x).itemsize, moved), experts)
 
 
 def _permute(launch: Launch, job: Job) -> Work:

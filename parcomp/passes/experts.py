@@ -147,7 +147,14 @@ def fuse_experts(program: Program) -> Program:
                 )
         return replace(segment, outputs=tuple(results(segment.graph)))
 
-    return replace(program.map_segments(fuse), experts=_account(program.storage))
+    before, program = _operators(program), program.map_segments(fuse)
+    gone = before - _operators(program)  # Partitioning's account names those that it had no rule for.
+    report = tuple(line for line in program.report if line.partition(" ")[0] not in gone)
+    return replace(program, report=report, experts=_account(program.storage))
+
+
+def _operators(program: Program) -> set[str]:
+    return {str(packet(node)) for segment in program.segments for node in segment.graph.nodes if schema(node)}
 
 
 def _account(storage: Storage) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -44,13 +44,13 @@ def search(
         # The shortest shares are only for a plan that no other degree can describe.
         if tier and (any(x.fits for x in outcomes) or (outcomes and tier == 2)):
             continue
-        if _is_past_the_best_pp(outcomes, pp):
+        if _is_past_the_best("pp", outcomes, pp):
             break
         candidates = list(_candidates(study, replace(asked, pp=pp), degrees, batches, refusals))
         for index, shards in enumerate(candidates, count):
             if progress is not None:
                 progress(index, count + len(candidates))
-            is_past = any(_is_past_the_best(axis, outcomes, shards[0]) for axis in ("cp", "ep"))
+            is_past = any(_is_too_wide(axis, outcomes, shards[0]) for axis in ("cp", "ep"))
             if not is_past and _may_lead(outcomes, shards[0]):
                 try:
                     _price_shards(study, asked, shards, outcomes)
@@ -105,14 +105,6 @@ def _pp_degrees(study: Study, asked: Plan) -> tuple[int, ...]:
     return divisors(study.machine.world) if asked.pp == "auto" else (asked.pp,)
 
 
-def _is_past_the_best_pp(outcomes: list[Outcome], pp: int) -> bool:
-    """Whether a shorter pipeline that fits was already slower than one shorter still, or than none."""
-    speeds: dict[int, float] = {}
-    for x in (x for x in outcomes if x.fits and settled(x.plan.pp) < pp):
-        speeds[settled(x.plan.pp)] = max(speeds.get(settled(x.plan.pp), 0.0), x.tokens_per_s_per_gpu)
-    return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
-
-
 def _may_lead(outcomes: list[Outcome], plan: Plan) -> bool:
     """Whether a pipeline's idle time is less than what the best plan without one loses to waiting."""
     others = [x for x in outcomes if x.fits and x.plan.pp == 1]
@@ -146,15 +138,20 @@ def _ep_degrees(study: Study, asked: Plan, tp: int) -> list[int]:
     return [n for n in degrees if n == 1 or n >= inside]
 
 
-def _is_past_the_best(axis: str, outcomes: list[Outcome], plan: Plan) -> bool:
-    """Whether, with the other degrees as they are, a lower one that fits was slower than one lower still."""
-    others = [name for name in ("tp", "cp", "ep", "pp") if name != axis]
+def _is_past_the_best(axis: str, outcomes: Iterable[Outcome], degree: int) -> bool:
+    """Whether a lower degree that fits was slower than one lower still."""
     speeds: dict[int, float] = {}
     for x in outcomes:
-        is_alike = all(getattr(x.plan, name) == getattr(plan, name) for name in others)
-        if x.fits and is_alike and (degree := getattr(x.plan, axis)) < getattr(plan, axis):
-            speeds[degree] = max(speeds.get(degree, 0.0), x.tokens_per_s_per_gpu)
+        if x.fits and (lower := getattr(x.plan, axis)) < degree:
+            speeds[lower] = max(speeds.get(lower, 0.0), x.tokens_per_s_per_gpu)
     return bool(speeds) and speeds[max(speeds)] < max(speeds.values())
+
+
+def _is_too_wide(axis: str, outcomes: list[Outcome], plan: Plan) -> bool:
+    """The same, with the other degrees as they are."""
+    others = [name for name in ("tp", "cp", "ep", "pp") if name != axis]
+    alike = (x for x in outcomes if all(getattr(x.plan, name) == getattr(plan, name) for name in others))
+    return _is_past_the_best(axis, alike, getattr(plan, axis))
 
 
 def _price_shards(study: Study, asked: Plan, shards: list[Plan], outcomes: list[Outcome]) -> None:

@@ -119,3 +119,9 @@ def test_a_rehearsal_runs_the_priced_program_on_an_even_load(monkeypatch):
     inquiry = inquire(model, Plan(ep=4, shard=8, batch=2, seq_len=16))
     assert rehearsal.rehearse(inquiry.study, inquiry.outcome, 1, lambda stage: None).is_finite
     assert "ep.dispatch(" in model.generated_code
+
+
+def test_the_account_of_tp_names_no_operator_that_the_kernels_replaced():
+    report = priced(ep=2, tp=2).placed.program.report
+    assert any("experts.down_proj" in line for line in report)
+    assert not [line for line in report if "has no rule" in line]

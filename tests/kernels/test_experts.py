@@ -128,6 +128,6 @@ def test_a_gradients_place_must_be_contiguous():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("width", [264, 260])
-def test_the_tiles_of_a_gpu_match_autograd(dtype, width):
-    check_grouped(Inputs("cuda", dtype), [0, 300, 1, 128, 0, 77], width, 200, False)
+@pytest.mark.parametrize(("width", "depth"), [(264, 200), (260, 200), (1160, 512)])
+def test_the_tiles_of_a_gpu_match_autograd(dtype, width, depth):
+    check_grouped(Inputs("cuda", dtype), [0, 300, 1, 128, 0, 77], width, depth, False)
