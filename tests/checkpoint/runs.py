@@ -81,6 +81,16 @@ def assert_same(got, want):
             assert got[name] == x, name
 
 
+def check_moves_to_plain_shards_and_back(folder, plan, **model):
+    states = [start(x, seed=seed, **model) for seed, x in enumerate((plan, {"shard": 2}))]
+    for step, (saving, loading) in enumerate((states, states[::-1])):
+        train(saving, 1)
+        parcomp.save(folder / str(step), saving)
+        parcomp.load(folder / str(step), loading)
+        assert_same(contents(loading), contents(saving))
+        assert train(loading, 2) == pytest.approx(train(saving, 2), rel=1e-5)
+
+
 def small(plan=None, seed=0, width=7, stepped=True):
     """A state that takes no trace to make. Its matrices have 1, 6 and 7 rows."""
     torch.manual_seed(seed)

@@ -2,7 +2,6 @@
 
 import pytest
 
-import parcomp
 from tests.checkpoint import runs
 from tests.checkpoint.test_resharding import check_dropout_resumes
 from tests.context.test_language_models import slow
@@ -14,13 +13,7 @@ from tests.ranks import on_ranks
 )
 @on_ranks()
 def test_a_checkpoint_moves_to_a_plan_without_cp_and_back(tmp_path, world, plan):
-    states = [runs.start(x, seed=seed, layers=1) for seed, x in enumerate((plan, {"shard": 2}))]
-    for step, (saving, loading) in enumerate((states, states[::-1])):
-        runs.train(saving, 1)
-        parcomp.save(tmp_path / str(step), saving)
-        parcomp.load(tmp_path / str(step), loading)
-        runs.assert_same(runs.contents(loading), runs.contents(saving))
-        assert runs.train(loading, 2) == pytest.approx(runs.train(saving, 2), rel=1e-5)
+    runs.check_moves_to_plain_shards_and_back(tmp_path, plan, layers=1)
 
 
 @slow

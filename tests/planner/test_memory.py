@@ -67,7 +67,9 @@ def test_predicted_peak_is_the_measured_one(world, family, plan):
     with Allocations() as measured:
         sys.settrace(measured.trace)
         try:
-            model(**batch).loss.backward()
+            # Logits that are returned are priced as held, and as taking a gradient.
+            roots = [x for x in model(**batch).values() if type(x) is torch.Tensor]
+            torch.autograd.backward(roots, [torch.ones_like(x) for x in roots])
         finally:
             sys.settrace(None)
 
