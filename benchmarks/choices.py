@@ -15,7 +15,8 @@ import transformers
 
 from benchmarks.published.runs import rows
 from parcomp import ParcompError, Plan
-from parcomp.cli.studies import quietly, study_model
+from parcomp.cli.studies import study_model
+from parcomp.cli.terminal import quietly
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.machine import Machine
 from parcomp.planner.search import best

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import peft
 import torch
+from configured import causal_lm
 from loop import console, leave, train
 from text import windows
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import parcomp
 
@@ -22,7 +23,7 @@ BATCH, LENGTH = 2, 256
 
 def run(args: argparse.Namespace) -> None:
     plan = parcomp.Plan.load(args.plan) if args.plan else parcomp.Plan()
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     tokens = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8"), verbose=False)["input_ids"])
     length = plan.seq_len or LENGTH
     if len(tokens) < length:
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         task_type="CAUSAL_LM", r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear"
     )
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model))
+        base = causal_lm(args.model, args.trust_remote_code)
         model = peft.get_peft_model(base, lora)
     model = parcomp.compile(model, plan, weights=args.model, seed=0)
     trained, total = model.get_nb_trainable_parameters()
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the adapters")
     parser.add_argument("--plan", type=Path, metavar="FILE", help="by default, shard over all ranks")
     parser.add_argument("--rank", type=int, default=8, help="of the adapters")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--lr", type=float, default=3e-4)
     try:

@@ -12,9 +12,10 @@ import sys
 from pathlib import Path
 
 import torch
+from configured import causal_lm
 from loop import FIRST_RANK, console, leave, mean_over_ranks
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import parcomp
 
@@ -87,10 +88,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"cannot read {args.text} as UTF-8 text: {error}") from error
     try:
         with torch.device("meta"):  # No rank ever holds the whole model.
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(args.model), dtype=torch.float32
-            )
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
+            model = causal_lm(args.model, args.trust_remote_code, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load {args.model} as a causal language model: {reason}") from error
@@ -132,6 +131,7 @@ def main() -> None:
         "--plan", type=Path, metavar="FILE", help="a plan file; by default, shard over all ranks"
     )
     parser.add_argument("--pretrained", action="store_true", help="start from the model's weights")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--lr", type=float, help="by default 3e-4, or 2e-5 with --pretrained")
     parser.add_argument("--out", type=Path, default=Path("runs/train"), help="folder for checkpoints")

@@ -9,14 +9,9 @@ import sys
 from pathlib import Path
 
 import torch
+from configured import causal_lm
 from loop import leave
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    TrainingArguments,
-    default_data_collator,
-)
+from transformers import AutoTokenizer, TrainingArguments, default_data_collator
 
 import parcomp
 
@@ -26,7 +21,7 @@ BATCH, LENGTH = 2, 256
 
 def run(args: argparse.Namespace) -> None:
     plan = parcomp.Plan.load(args.plan) if args.plan else parcomp.Plan()
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     tokens = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8"), verbose=False)["input_ids"])
     length = plan.seq_len or LENGTH
     if len(tokens) < 2 * length:
@@ -35,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     held_out = max(1, len(rows) // 10)
 
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model))
+        model = causal_lm(args.model, args.trust_remote_code)
     settings = TrainingArguments(
         str(args.out),
         per_device_train_batch_size=plan.batch or BATCH,
@@ -76,6 +71,7 @@ def main() -> None:
         "--out", type=Path, required=True, help="for checkpoints, and the best model in model/"
     )
     parser.add_argument("--plan", type=Path, metavar="FILE", help="by default, shard over all ranks")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--every", type=int, default=25, help="steps between evaluations and checkpoints")
     parser.add_argument("--lr", type=float, default=2e-5)

@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 def write_whole(path: str | os.PathLike[str], text: str) -> None:
-    """A link is written through, and a file that is replaced keeps its mode."""
+    """A link is written through, and a file that is replaced keeps its mode. A device is never replaced."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        Path(path).write_bytes(text.encode())
+        return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:

@@ -8,8 +8,9 @@ from torch import nn
 
 from parcomp import pipeline
 from parcomp.cache.traces import cached
+from parcomp.errors import TraceError
 from parcomp.ir.program import Trace
-from parcomp.plan import Plan
+from parcomp.plan import Plan, limits
 from parcomp.runtime.shards import DTYPES
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
@@ -31,6 +32,16 @@ def compiling(device: torch.device) -> Iterator[None]:
 
 
 def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
+    _check_depth(model)
     with compiling(device):
         trace, returned = cached(capture, model, call, DTYPES[plan.precision])
         return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
+
+
+def _check_depth(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > limits.LAYERS:
+            raise TraceError(
+                f"{name or type(model).__name__} holds {len(module):,} layers, and the limit is "
+                f"{limits.LAYERS:,}. Check the model's depth."
+            )

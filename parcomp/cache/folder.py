@@ -43,7 +43,10 @@ class Folder:
         base = os.environ.get("XDG_CACHE_HOME", "")
         default = os.path.join(base if os.path.isabs(base) else "~/.cache", "parcomp")
         path = os.path.expanduser(named or default)
-        return None if path.startswith("~") else cls(Path(path))
+        try:
+            return None if path.startswith("~") else cls(Path(path).absolute())
+        except OSError:  # The working directory is gone.
+            return None
 
     def entries(self, kind: str, key: str) -> Iterator[tuple[Path, Any]]:
         """The intact entries of a key, the latest used first."""
@@ -51,7 +54,7 @@ class Folder:
             (-status.st_mtime, path) for path, status in self._files(kind, key) if path.suffix == ".entry"
         ]
         for _, path in sorted(found)[:_MOST_TRIED]:
-            if (data := _read(path)) is None:
+            if (data := _read(path, self.limit)) is None:
                 continue
             if data[:32] == _checksum(key, data[32:]):
                 yield path, json.loads(zlib.decompress(data[32:]))
@@ -70,8 +73,8 @@ class Folder:
     def show(self, source: str) -> Path | None:
         """A file that holds this code, for people and their tools. It is never run."""
         data = source.encode()
-        path = self.root.absolute() / "code" / f"{hashlib.sha256(data).hexdigest()[:32]}.py"
-        if _read(path) != data:
+        path = self.root / "code" / f"{hashlib.sha256(data).hexdigest()[:32]}.py"
+        if _read(path, len(data)) != data:
             return path if self._write(path, data) else None
         self.mark_used(path)
         return path
@@ -120,13 +123,14 @@ def _checksum(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Path, most_bytes: int) -> bytes | None:
     """An entry decides what a model computes, so one that another user could have written is passed over."""
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             is_own = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-            return file.read() if is_own and stat.S_ISREG(status.st_mode) else None
+            is_plausible = stat.S_ISREG(status.st_mode) and status.st_size <= most_bytes
+            return file.read() if is_own and is_plausible else None
     except OSError:
         return None
 

@@ -1,6 +1,7 @@
 """The one save that may be writing while training goes on. Its failure always reaches someone."""
 
 import atexit
+import contextlib
 import gc
 import os
 import sys
@@ -43,7 +44,8 @@ class PendingSave:
         except BaseException as error:
             # Only the text is kept, since a traceback would keep the snapshot alive.
             self._failure = f"the background save of {self.path} failed: {error}"
-            print(f"parcomp: {self._failure}", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):
+                print(f"parcomp: {self._failure}", file=sys.stderr, flush=True)
         if self._failure:
             gc.collect()  # The traceback's frames are in a cycle, and a retry needs the memory.
 
@@ -62,6 +64,7 @@ def raise_unseen_failure() -> None:
 def _fail_at_exit() -> None:
     """A job whose last checkpoint is missing must not end as a success."""
     if any(pending._failure and pending._owner == os.getpid() for pending in _pending):
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(OSError, ValueError):  # The log may be on the disk that is full.
+                stream.flush()
         os._exit(1)

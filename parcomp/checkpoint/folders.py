@@ -131,13 +131,18 @@ def _data_folders(path: Path) -> list[Path]:
     return [x for x in _inside(path) if DATA.fullmatch(x.name) and x.is_dir() and not x.is_symlink()]
 
 
+def _is_ours(file: Path) -> bool:
+    """A save that was killed may have left its manifest among its data."""
+    return is_data_file(file.name) or file.name == MANIFEST
+
+
 def _is_all_ours(data: Path) -> bool:
-    return all(is_data_file(file.name) for file in data.iterdir())
+    return all(map(_is_ours, data.iterdir()))
 
 
 def _remove_data(data: Path) -> None:
     for file in data.iterdir():
-        if is_data_file(file.name) or file.name == MANIFEST:
+        if _is_ours(file):
             file.unlink()
     data.rmdir()
 

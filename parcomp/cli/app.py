@@ -1,5 +1,6 @@
 """The list of commands, and the entry point."""
 
+import io
 import os
 import signal
 import sys
@@ -22,8 +23,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(with_exit_codes(with_plan(explain)))
 app.command()(with_exit_codes(with_flags(search)))
 app.command()(with_exit_codes(with_flags(diff)))
-app.command()(with_exit_codes(with_plan(code)))
-app.command()(with_exit_codes(with_plan(graph)))
+app.command()(with_exit_codes(with_flags(code)))
+app.command()(with_exit_codes(with_flags(graph)))
 app.command()(with_exit_codes(with_plan(verify)))
 app.command()(with_exit_codes(with_plan(rehearse)))
 app.command()(with_exit_codes(calibrate))
@@ -43,6 +44,8 @@ def main() -> None:
     # With the `kernels` package installed, some transformers models would run code from the hub.
     os.environ["USE_HUB_KERNELS"] = "0"
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model's names need not be in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwinds as Ctrl-C does, which ends the ranks and removes their files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="parcomp")

@@ -1,17 +1,14 @@
 """`parcomp calibrate`: its flags, and its report as text and as JSON."""
 
 import os
-import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from parcomp.cli.exits import FAILED, stop
 from parcomp.cli.measuring import Device, DeviceOption, stages
-from parcomp.cli.studies import quietly
-from parcomp.cli.terminal import say, say_json
-from parcomp.errors import ParcompError
+from parcomp.cli.outputs import check_output
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.plan.cluster import cluster_of
 from parcomp.plan.files import SUFFIXES
 
@@ -30,12 +27,12 @@ def calibrate(
         typer.Option(metavar="PRESET|FILE", help="Supplies what is not measured: the node and the network."),
     ] = None,
     device: DeviceOption = Device.CUDA,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure this machine and write a cluster file. Under torchrun, measure its collectives too."""
     is_first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     if is_first:
-        _check_writable(output)
+        check_output(output, (), SUFFIXES)
     given = None if cluster is None else cluster_of(cluster)
 
     import torch
@@ -56,16 +53,6 @@ def calibrate(
     (say_json if as_json else _print_report)(report)
 
 
-def _check_writable(name: str) -> None:
-    path = Path(os.path.realpath(name))
-    if path.is_dir() or path.suffix.lower() not in SUFFIXES:
-        raise ParcompError(f"{name} is no cluster file. Name one that ends in {', '.join(SUFFIXES)}.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ParcompError(f"{name} cannot be written: {error.strerror}.") from None
-
-
 def _as_json(found: "Calibration") -> dict[str, Any]:
     samples = [
         {"what": x.what, "measured_s": x.seconds, "predicted_s": x.predicted(found.cluster)}
@@ -80,12 +67,12 @@ def _as_json(found: "Calibration") -> dict[str, Any]:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    say(f"{report['device']}, {report['ranks']} rank{'s' * (report['ranks'] > 1)}", "bold")
+    say(f"{report['device']}, {report['ranks']} rank{'s' * (report['ranks'] > 1)}", style="bold")
     for name, value in report["cluster"].items():
         source, shown = report["sources"][name], f"{value:g}" if isinstance(value, float) else str(value)
-        say(f"  {name:<26}{shown:>12}  {_LEGEND.get(source, source)}", "" if source == "measured" else "dim")
+        say(f"  {name:<26}{shown:>12}  {_LEGEND.get(source, source)}", style="dim" * (source != "measured"))
     width = max(len(sample["what"]) for sample in report["samples"])
-    say(f"\n  {'':<{width}}  measured ms  by the model", "bold")
+    say("", f"  {'':<{width}}  measured ms  by the model", style="bold")
     for x in report["samples"]:
         say(f"  {x['what']:<{width}}  {1e3 * x['measured_s']:>11.4g}  {1e3 * x['predicted_s']:>12.4g}")
-    say("\n".join(["", *report["notes"], f"Wrote {report['file']}. Give it to a command as --cluster."]))
+    say("", *report["notes"], f"Wrote {report['file']}. Give it to a command as --cluster.")

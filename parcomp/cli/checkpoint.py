@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from parcomp.cli.exits import FAILED, stop
-from parcomp.cli.studies import quietly
-from parcomp.cli.terminal import JsonFlag, say, say_json
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.plan.budgets import spelled_size
 
 CheckpointArgument = Annotated[
@@ -77,7 +76,7 @@ def _open(path: Path) -> Any:
 
 
 def _print(found: dict[str, Any]) -> None:
-    say(found["path"], "bold")
+    say(found["path"], style="bold")
     ranks = f"{found['world_size']} rank{'s' * (found['world_size'] > 1)}"
     say(f"  saved {found['saved']} by {ranks}, {spelled_size(found['bytes'])}")
     say(f"  format version {found['format_version']}")
@@ -88,7 +87,7 @@ def _print(found: dict[str, Any]) -> None:
     for name, tensor in found.get("tensors", {}).items():
         say(f"    {name}  {tensor['dtype']}{tensor['shape']}")
     if found["verified"]:
-        say("Whole: every checksum is right.", "bold green")
+        say("Whole: every checksum is right.", style="bold green")
     else:
         say("Every file is there, with its size. --verify checks their contents.")
 

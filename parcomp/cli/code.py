@@ -1,41 +1,39 @@
 """`parcomp code`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from parcomp.cli.exits import FAILED, stop
-from parcomp.cli.models import ModelArgument
-from parcomp.cli.outputs import check_output
-from parcomp.cli.studies import quietly, study_model
-from parcomp.cli.terminal import JsonFlag, say, say_json
-from parcomp.errors import ParcompError
-from parcomp.plan import Plan
+from parcomp.cli.models import ModelArgument, TrustFlag
+from parcomp.cli.outputs import check_output, write_output
+from parcomp.cli.plan_flags import Flags, PlanFile
+from parcomp.cli.studies import study_model
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 
 
 def code(
     model: ModelArgument,
-    plan: Plan,
+    flags: Flags,
+    plan_file: PlanFile = None,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Write the module to this file.")
     ] = None,
+    trust: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Print the generated module that rank 0 would run."""
+    plan = flags.over(plan_file)
     if output is not None:
-        check_output(output, (model, plan.cluster))
+        check_output(output, (model, plan_file, plan.cluster))
     with quietly():
-        inquiry = study_model(model, plan)
+        inquiry = study_model(model, plan, trust)
         outcome, source = inquiry.outcome, inquiry.code()
     for note in inquiry.notes:
-        say(note, "dim", stderr=True)
+        say(note, style="dim", stderr=True)
     if output is not None:
-        try:
-            Path(output).write_text(source, encoding="utf-8")
-        except OSError as error:
-            raise ParcompError(f"-o {output} cannot be written: {error.strerror}.") from None
+        write_output(output, source)
     if as_json:
         say_json(
             {"plan": outcome.plan.to_dict(), "fits": outcome.fits, "code": source, "notes": inquiry.notes}

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from parcomp.cli.exits import FAILED
-from parcomp.cli.models import ModelArgument
+from parcomp.cli.models import ModelArgument, TrustFlag
 from parcomp.cli.plan_flags import Flags, load_plan
-from parcomp.cli.studies import quietly, study_plans
-from parcomp.cli.terminal import JsonFlag, say, say_json, say_page
+from parcomp.cli.studies import study_plans
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json, say_page
 from parcomp.errors import ParcompError
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -26,6 +26,7 @@ def diff(
         ),
     ] = None,
     with_code: Annotated[bool, typer.Option("--code", help="Add a diff of the generated code.")] = False,
+    trust: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare two plans: fields, figures, collectives and placements. Flags apply to both files."""
@@ -37,7 +38,7 @@ def diff(
     else:
         raise ParcompError(f"there is nothing to compare {first} with. Add PLAN_B, or a flag such as --tp 2.")
     with quietly():
-        inquiries = study_plans(model, plans)
+        inquiries = study_plans(model, plans, trust)
 
         from parcomp.report.build import report_on
         from parcomp.report.comparison import Comparison
@@ -52,6 +53,6 @@ def diff(
         if with_code:
             say_page("\nGenerated code" if changes else "\nThe generated code is the same.")
         for line in changes:
-            say(line.rstrip("\n"), _COLOURS.get(line[0], ""))
+            say(line.rstrip("\n"), style=_COLOURS.get(line[0], ""))
     if not (found.a.fits and found.b.fits):
         raise typer.Exit(FAILED)

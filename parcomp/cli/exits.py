@@ -19,6 +19,10 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
             command(**arguments)
         except ParcompError as error:
             stop(BAD_INPUT, str(error))
+        except BrokenPipeError:  # The reader has seen enough, as `head` does. typer ends quietly.
+            raise
+        except OSError as error:
+            stop(BAD_INPUT, f"{error.filename}: {error.strerror}." if error.filename else str(error))
         except KeyboardInterrupt:
             stop(INTERRUPTED, "interrupted.")
 
@@ -26,5 +30,5 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def stop(code: int, message: str) -> NoReturn:
-    say(f"parcomp: {message}", "red", stderr=True)
+    say(*f"parcomp: {message}".split("\n"), style="red", stderr=True)
     raise typer.Exit(code)

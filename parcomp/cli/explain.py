@@ -3,16 +3,16 @@
 import typer
 
 from parcomp.cli.exits import FAILED
-from parcomp.cli.models import ModelArgument
-from parcomp.cli.studies import quietly, study_model
-from parcomp.cli.terminal import JsonFlag, say_json, say_page
+from parcomp.cli.models import ModelArgument, TrustFlag
+from parcomp.cli.studies import study_model
+from parcomp.cli.terminal import JsonFlag, quietly, say_json, say_page
 from parcomp.plan import Plan
 
 
-def explain(model: ModelArgument, plan: Plan, as_json: JsonFlag = False) -> None:
+def explain(model: ModelArgument, plan: Plan, trust: TrustFlag = False, as_json: JsonFlag = False) -> None:
     """Say whether a plan fits, how fast it would be, why, and what to try next."""
     with quietly():
-        inquiry = study_model(model, plan)
+        inquiry = study_model(model, plan, trust)
 
         from parcomp.report.build import report_on
 

@@ -3,22 +3,19 @@
 import dataclasses
 import functools
 import inspect
-import re
-import types
-import typing
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from fractions import Fraction
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import typer
 
 from parcomp.cli.terminal import say
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
+from parcomp.plan.pins import WAYS
+from parcomp.plan.values import ALLOWED, meant
 
 _PANEL = "Plan fields, which override the file"
-_COUNTS_TOKENS = ("seq_len", "global_tokens")
 
 PlanFile = Annotated[
     str | None,
@@ -54,7 +51,7 @@ def load_plan(path: str) -> Plan:
         warnings.simplefilter("always")
         plan = Plan.load(path)
     for warning in said:
-        say(str(warning.message), stderr=True)
+        say(*str(warning.message).split("\n"), stderr=True)
     return plan
 
 
@@ -93,33 +90,8 @@ def _declare(run: Callable[..., None], parameters: list[inspect.Parameter]) -> C
 
 def _value(name: str, text: Any) -> Any:
     """What the text would mean in a file. `Plan` says what is wrong with anything else."""
-    if isinstance(text, bool):
-        return text
-    if isinstance(text, list):
-        return _entries(name, text)
-    if int in _kinds(name) and (number := _whole(name, text)) is not None:
-        return number
-    return None if text == "none" and types.NoneType in _kinds(name) else text
-
-
-def _whole(name: str, text: str) -> int | None:
-    if re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{1,30}){0,9}|[1-9][0-9]{0,2}(,[0-9]{3}){1,9}", text):
-        return int(text.replace(",", ""))
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?[eE]\+?[0-9]{1,2}", text):
-        return int(Fraction(text)) if Fraction(text).denominator == 1 else None
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kKmM])(i?)", text)
-    if not found or name not in _COUNTS_TOKENS:
-        return None
-    power = 1 + "km".index(found[2].lower())
-    binary, decimal = (Fraction(found[1]) * base**power for base in (1024, 1000))
-    given, otherwise = f"{_spelling(name)} {text}", f"{round(decimal):_}"
-    if binary.denominator != 1:
-        raise PlanError(
-            f"{given} is no whole number in powers of 1024. Write it out: {round(binary):_} or {otherwise}."
-        )
-    if not found[3]:
-        say(f"{given} is read as {int(binary):_}. For powers of 1000, write {otherwise}.", "dim", stderr=True)
-    return int(binary)
+    given = _entries(name, text) if isinstance(text, list) else text
+    return meant(name, given, lambda remark: say(remark, style="dim", stderr=True))
 
 
 def _entries(name: str, texts: list[str]) -> dict[str, str]:
@@ -137,12 +109,13 @@ def _entries(name: str, texts: list[str]) -> dict[str, str]:
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     name, flag = field.name, _spelling(field.name)
     option = functools.partial(typer.Option, rich_help_panel=_PANEL, show_default=False)
-    if _kinds(name) == [bool]:
+    if isinstance(field.default, bool):
         return _parameter(name, Annotated[bool | None, option(f"{flag}/--no-{flag[2:]}")])
-    if mapping := _mapped(name):
-        help = f"{_choices(typing.get_args(mapping)[-1])} May be repeated."
+    if name == "split":
+        help = f"Takes {' | '.join(WAYS)}. May be repeated."
         return _parameter(name, Annotated[list[str] | None, option(flag, metavar="GLOB=VALUE", help=help)])
-    help = f"{_choices(_hint(name))} Default: {str(field.default).lower()}."
+    help = f"Takes {'a preset or a file' if name == 'cluster' else ALLOWED[name]}."
+    help += f" Default: {str(field.default).lower()}."
     return _parameter(name, Annotated[str | None, option(flag, metavar="VALUE", help=help)])
 
 
@@ -152,32 +125,3 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
 
 def _spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _choices(hint: Any) -> str:
-    words = {int: "a number", str: "text", types.NoneType: "none"}
-    choices = [kind if isinstance(kind, str) else words.get(kind) for kind in _alternatives(hint)]
-    return f"Takes {' | '.join(filter(None, choices))}."
-
-
-def _mapped(name: str) -> Any:
-    """The field's mapping type, if it has one."""
-    origins = {kind: typing.get_origin(kind) for kind in _kinds(name)}
-    return next((k for k, origin in origins.items() if origin and issubclass(origin, Mapping)), None)
-
-
-def _kinds(name: str) -> list[Any]:
-    return list(_alternatives(_hint(name)))
-
-
-def _alternatives(hint: Any) -> Iterator[Any]:
-    """The types and literal words of a union."""
-    if typing.get_origin(hint) in (typing.Union, types.UnionType, Literal):
-        for part in typing.get_args(hint):
-            yield from _alternatives(part)
-    else:
-        yield hint
-
-
-def _hint(name: str) -> Any:
-    return typing.get_type_hints(Plan)[name]

@@ -7,9 +7,9 @@ import typer
 
 from parcomp.cli.exits import FAILED, stop
 from parcomp.cli.measuring import Device, DeviceOption, stages
-from parcomp.cli.models import ModelArgument, resolve_model
-from parcomp.cli.studies import check_early, quietly, study_model
-from parcomp.cli.terminal import say, say_json
+from parcomp.cli.models import ModelArgument, TrustFlag, resolve_model
+from parcomp.cli.studies import check_early, study_model
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.errors import ParcompError
 from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
@@ -26,7 +26,8 @@ def rehearse(
     plan: Plan,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time, after two that warm up.")] = 5,
     device: DeviceOption = Device.CUDA,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    trust: TrustFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run one rank of the whole job on one GPU, and print its memory and time beside the prediction."""
     check_early(plan)
@@ -45,7 +46,7 @@ def rehearse(
 
     choose(device)
     with quietly():
-        inquiry = _with_values(model, study_model(model, plan))
+        inquiry = _with_values(model, trust, study_model(model, plan, trust))
         outcome = inquiry.outcome
         failure = None if outcome.fits else str(refusal(inquiry.study, inquiry.asked, outcome))
         outcome = outcome.at(0)
@@ -67,23 +68,20 @@ def rehearse(
         stop(FAILED, found.failure)
 
 
-def _with_values(name: str, inquiry: "Inquiry") -> "Inquiry":
+def _with_values(name: str, trust: bool, inquiry: "Inquiry") -> "Inquiry":
     """A factory's own code may be all that can initialise its model, so that is built as it stands."""
     from parcomp.report.inquiry import inquire
     from parcomp.trace.huggingface import has_adapters, pretrained_parts
-    from parcomp.verify.sources import Factory
 
     if inquiry.model in pretrained_parts(inquiry.model) and not has_adapters(inquiry.model):
         return inquiry
-    source = resolve_model(name, lambda _: None)
-    assert isinstance(source, Factory)
-    model, example = source.build()
+    model, example = resolve_model(name, lambda _: None, trust).build()
     return inquire(model if model.training else model.train(), inquiry.asked, example)
 
 
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
-    say(f"{name} as rank 0 of {found.world}, on one {found.device}", "bold")
+    say(f"{name} as rank 0 of {found.world}, on one {found.device}", style="bold")
     shown = (*_SHOWN[:2], *(x for x in ("cp", "ep", "pp") if getattr(found.plan, x) != 1), *_SHOWN[2:])
     say(", ".join(f"{field}={getattr(found.plan, field)}" for field in shown))
     rows = [
@@ -106,15 +104,16 @@ def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None
             _error(found.step_error),
         ),
     ]
-    say("\n" + "\n".join(f"  {row[0]:<27}{row[1]:>13}{row[2]:>13}{row[3]:>9}".rstrip() for row in rows))
+    say("", *(f"  {row[0]:<27}{row[1]:>13}{row[2]:>13}{row[3]:>9}".rstrip() for row in rows))
     say(
-        f"\nThe measured step is the median of {count}, from {_time(min(measured.steps_s))} to "
-        f"{_time(max(measured.steps_s))}. Local copies stood in for the collectives.\n"
-        f"The step on a free wire is predicted for the {predicted.gpu}.\n"
-        f"Predicted, not measured: a step with the plan's cluster and wire takes {_time(predicted.step_s)}."
+        "",
+        f"The measured step is the median of {count}, from {_time(min(measured.steps_s))} to "
+        f"{_time(max(measured.steps_s))}. Local copies stood in for the collectives.",
+        f"The step on a free wire is predicted for the {predicted.gpu}.",
+        f"Predicted, not measured: a step with the plan's cluster and wire takes {_time(predicted.step_s)}.",
     )
     for note in notes:
-        say(note, "yellow")
+        say(note, style="yellow")
 
 
 def _size(size: int | None) -> str:

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from parcomp.cli.exits import FAILED
-from parcomp.cli.models import ModelArgument
+from parcomp.cli.models import ModelArgument, TrustFlag
 from parcomp.cli.outputs import check_output
 from parcomp.cli.plan_flags import Flags, PlanFile
-from parcomp.cli.studies import quietly, study_model
-from parcomp.cli.terminal import JsonFlag, say, say_json, say_page
+from parcomp.cli.studies import study_model
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json, say_page
 from parcomp.plan import Plan
 from parcomp.plan.files import SUFFIXES, read_fields
 from parcomp.plan.sagemaker import translate
@@ -27,6 +27,7 @@ def search(
         str | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write the best plan as TOML, YAML or JSON."),
     ] = None,
+    trust: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the plans that fit. tp, cp, ep, pp, batch and every auto field are searched, unless given."""
@@ -35,7 +36,7 @@ def search(
         check_output(output, (model, plan.cluster), SUFFIXES)
     with quietly(), _Bar() as bar:
         bar.show("Tracing")
-        inquiry = study_model(model, plan, open_batch=True)
+        inquiry = study_model(model, plan, trust, open_batch=True)
         ranked = inquiry.ranking(lambda done, total: bar.show("Pricing", done, total))
 
         from parcomp.report.build import report_on

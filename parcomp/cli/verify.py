@@ -1,17 +1,17 @@
 """`parcomp verify`: its flags, and its report as text and as JSON."""
 
 import math
-from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from parcomp.cli.exits import FAILED, stop
-from parcomp.cli.models import ModelArgument, resolve_model
-from parcomp.cli.studies import quietly
-from parcomp.cli.terminal import say, say_json
-from parcomp.plan import Plan
+from parcomp.cli.models import ModelArgument, TrustFlag, resolve_model
+from parcomp.cli.studies import check_early
+from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
+from parcomp.plan import Plan, limits
+from parcomp.plan.resolution import without_open_degrees
 from parcomp.verify.scale import OF_THE_JOB, fit_world
 
 if TYPE_CHECKING:
@@ -32,31 +32,36 @@ def verify(
     model: ModelArgument,
     plan: Plan,
     ranks: Annotated[
-        int | None, typer.Option(min=1, help="Ranks to start: shard x tp, or a multiple for replicas.")
+        int | None,
+        typer.Option(
+            min=1, max=limits.LOCAL_RANKS, help="Ranks to start: shard x tp, or a multiple for replicas."
+        ),
     ] = None,
     device: Annotated[
         Device, typer.Option(help="Where the ranks run. Several can share a GPU.")
     ] = Device.AUTO,
     shrink: Annotated[bool, typer.Option(help="Check a small copy of a large config.")] = True,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds that the ranks may take.")] = 600,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    trust: TrustFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run a plan on local ranks, and compare every gradient with the unmodified model's."""
     notes: list[str] = []
 
     def note(text: str) -> None:
         notes.append(text)
-        say(text, "dim", stderr=True)
+        say(text, style="dim", stderr=True)
 
-    left_open: dict[str, Any] = {
-        name: 1 for name in ("tp", "cp", "ep", "pp") if getattr(plan, name) == "auto"
-    }
-    left_open |= {"microbatches": "auto", "interleave": 1} if plan.pp == "auto" else {}
-    needs_planning = bool(left_open) or any(getattr(plan, name) is not None for name in OF_THE_JOB)
+    fixed = without_open_degrees(plan)
+    needs_planning = fixed != plan or any(getattr(plan, name) is not None for name in OF_THE_JOB)
     # What is wrong with the plan is found before torch is imported.
-    fit_world(replace(plan, **left_open, global_tokens=None) if left_open else plan, ranks, lambda _: None)
+    if needs_planning and plan.nodes is None and plan.shard != "auto":  # Its degrees then size the job.
+        check_early(Plan(cluster=plan.cluster, batch=plan.batch, seq_len=plan.seq_len))
+    elif needs_planning:
+        check_early(plan)
+    fit_world(fixed, ranks, lambda _: None)
     with quietly():
-        source = resolve_model(model, note)
+        source = resolve_model(model, note, trust)
 
         from parcomp.verify.check import Machine, check, count_gpus
         from parcomp.verify.launch import RankFailure
@@ -81,20 +86,24 @@ def print_report(report: "Report") -> None:
     where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
     degrees = "shard", "tp", *(x for x in ("cp", "ep", "pp") if getattr(report.plan, x) != 1)
     shown = (*degrees, "precision", "reduce", "recompute", "offload", "collectives", "kernels")
-    say(f"{report.architecture}, {report.parameters:,} parameters, {where}", "bold")
+    say(f"{report.architecture}, {report.parameters:,} parameters, {where}", style="bold")
     say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))
     if report.tensor_parallelism:
-        say("\n  ".join(["Tensor parallelism:", *report.tensor_parallelism]))
+        _say_section("Tensor parallelism:", *report.tensor_parallelism)
     if report.context_parallelism:
-        say("\n  ".join(["Context parallelism:", *report.context_parallelism]))
+        _say_section("Context parallelism:", *report.context_parallelism)
     for verdict in report.verdicts:
-        say("\n  ".join(_describe(verdict)))
+        _say_section(*_describe(verdict))
     if report.ok:
-        say("OK: every gradient matches the unmodified model's.", "bold green")
+        say("OK: every gradient matches the unmodified model's.", style="bold green")
     elif first := _first_difference(report):
-        say(f"FAILED: nearest the loss, the first gradient that differs is that of {first}", "bold red")
+        say(f"FAILED: nearest the loss, the first gradient that differs is that of {first}", style="bold red")
     else:
-        say("FAILED: each gradient is within its own bound, but together they are not.", "bold red")
+        say("FAILED: each gradient is within its own bound, but together they are not.", style="bold red")
+
+
+def _say_section(heading: str, *lines: str) -> None:
+    say(heading, *(f"  {line}" for line in lines))
 
 
 def _describe(verdict: "Verdict") -> list[str]:

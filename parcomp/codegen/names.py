@@ -14,7 +14,7 @@ from parcomp.ir.program import Program, Segment, Span, Value, dying_values, span
 _RESERVED = frozenset(
     (
         *keyword.kwlist,
-        *("abs", "bool", "complex", "float", "int", "max", "min", "pow", "range", "round"),
+        *("abs", "bool", "complex", "float", "getattr", "int", "max", "min", "pow", "range", "round"),
         *(
             "aten",
             "backward",
@@ -97,8 +97,8 @@ class Scope:
 
 
 def comment(text: str) -> str:
-    """Text that cannot end the comment it is put in."""
-    return text.encode("unicode_escape").decode("ascii")
+    """Text that cannot end the comment it is put in, nor pass for a declaration of the file's encoding."""
+    return re.sub("(?<=coding)(?=[:=])", " ", text.encode("unicode_escape").decode("ascii"))
 
 
 def name_values(program: Program) -> dict[Value, str]:

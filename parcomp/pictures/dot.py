@@ -6,7 +6,8 @@ from parcomp.cost.job import Job
 from parcomp.ir.program import Placement
 from parcomp.ir.schedule import Phase
 from parcomp.pictures.stages import Box, Result, Snapshot
-from parcomp.pictures.words import amount, layout_words, listing, printable
+from parcomp.pictures.words import amount, layout_words, listing
+from parcomp.printable import printable
 
 _FILLS = {"whole": "#eceff3", "partial": "#f6dcea", "split": "#d3eafa", "rows": "#faf3bd", "": "#ffffff"}
 _PENS = {Placement.KEEP: "#007a59", Placement.RECOMPUTE: "#c25400", Placement.OFFLOAD: "#5b3fb5"}

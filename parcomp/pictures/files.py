@@ -13,23 +13,17 @@ from parcomp.pictures.stages import Stages, snapshots
 FORMATS = {".html": "html", ".dot": "dot", ".json": "perfetto"}
 
 
-def check_path(path: str | os.PathLike[str]) -> str:
-    """The format that `write` would choose. It refuses what it can before the work of compiling."""
-    path = Path(path)
-    if path.suffix.lower() not in FORMATS:
+def format_of(path: str | os.PathLike[str]) -> str:
+    if (suffix := Path(path).suffix.lower()) not in FORMATS:
         raise ParcompError(
             f"{path}: a picture's name must end in .html (a page), .dot (Graphviz) or .json (Perfetto)."
         )
-    if os.path.isdir(path):
-        raise ParcompError(f"{path} is a folder. Name a file.")
-    if not os.path.isdir(path.parent):
-        raise ParcompError(f"{path} cannot be written: there is no folder {path.parent}.")
-    return FORMATS[path.suffix.lower()]
+    return FORMATS[suffix]
 
 
 def write(path: str | os.PathLike[str], stages: Stages, estimate: Estimate, source: str, title: str) -> None:
     """`source` is the generated code. Where `stages` saw no pass, the page has the finished graphs alone."""
-    kind = check_path(path)
+    kind = format_of(path)
     if kind == "perfetto":
         text = perfetto.render(estimate, title)
     elif kind == "dot":

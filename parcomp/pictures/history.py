@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from parcomp.cost.estimate import Estimate, Interval, Transfer
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Phase, Task
-from parcomp.pictures.words import amount, printable
+from parcomp.pictures.words import amount
 from parcomp.plan.resolution import settled
+from parcomp.printable import printable
 
 STREAMS = ("compute", "exchange", "gather", "reduce", "host")
 

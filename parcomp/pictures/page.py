@@ -13,8 +13,9 @@ from parcomp.cost.estimate import Estimate
 from parcomp.cost.job import Job
 from parcomp.pictures import history
 from parcomp.pictures.stages import Box, Result, Snapshot
-from parcomp.pictures.words import layout_words, listing, printable, source_line
+from parcomp.pictures.words import layout_words, listing, source_line
 from parcomp.plan.machine import Machine
+from parcomp.printable import printable
 
 _SCRIPTS = ("elements", "layout", "shapes", "details", "graph", "charts", "code", "page")
 _SHOWN_FIELDS = (

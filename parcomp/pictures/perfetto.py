@@ -6,7 +6,7 @@ from typing import Any
 
 from parcomp.cost.estimate import Estimate
 from parcomp.pictures.history import bars, describe, memory_levels, streams
-from parcomp.pictures.words import printable
+from parcomp.printable import printable
 
 
 def render(estimate: Estimate, title: str) -> str:

@@ -1,13 +1,9 @@
-"""How every format words a name, a size and a layout."""
+"""How every format words a size, a layout, a line of source and a list of layers."""
 
 import re
 
 from parcomp.ir.layout import Layout, Rows, Unsplit
-
-
-def printable(text: str) -> str:
-    """A model's text on one line, with what cannot be seen spelled as in Python."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from parcomp.printable import printable
 
 
 def amount(count: int) -> str:

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from parcomp.errors import PlanError
+from parcomp.plan import limits
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(i?))?B", re.IGNORECASE | re.ASCII)
 
@@ -24,7 +25,7 @@ def spelled_size(size: float) -> str:
 
 
 def is_size_text(value: object) -> bool:
-    return isinstance(value, str) and _parsed(value) > 0
+    return isinstance(value, str) and 0 < _parsed(value) <= limits.NUMBER
 
 
 def _parsed(text: str) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from parcomp.errors import PlanError
+from parcomp.plan import limits, spelling
 from parcomp.plan.files import SUFFIXES, read_fields, write_fields
 from parcomp.plan.hardware import GPUS, PRESETS, Constants, resembling, usual_latency_us
 from parcomp.plan.names import check_names, nearest
@@ -118,7 +119,7 @@ def cluster_of(spec: str | os.PathLike[str] | Cluster | None) -> Cluster:
     if isinstance(spec, Cluster):
         return spec
     if spec is not None and names_a_file(spec):
-        return Cluster.load(Path(spec).expanduser())
+        return Cluster.load(os.path.expanduser(spec))
     return Cluster(**_preset("p4d" if spec is None else os.fspath(spec), or_file=True))
 
 
@@ -130,9 +131,9 @@ def names_a_file(spec: str | os.PathLike[str]) -> bool:
 
 def from_table(table: Mapping[Any, Any]) -> Cluster:
     """The cluster that a file, or a table in a plan file, describes."""
-    values = dict(table)
+    values = spelling.respelt(table)
     # First, since a later version may have keys that this one does not know.
-    version = values.pop("version", VERSION)
+    version = spelling.whole(values.pop("version", VERSION))
     if type(version) is not int or version < 1:
         raise PlanError(f"version={version!r} is not valid. Use version={VERSION}, or leave it out.")
     if version > VERSION:
@@ -140,12 +141,21 @@ def from_table(table: Mapping[Any, Any]) -> Cluster:
     check_names(values, ["preset", *(field.name for field in fields(Cluster))], "cluster")
     if "preset" not in values and "gpu" not in values:
         raise PlanError(f"the cluster names no GPU. Set gpu ({', '.join(GPUS)}) or preset.")
-    return Cluster(**{**(_preset(values.pop("preset")) if "preset" in values else {}), **values})
+    preset = _preset(values.pop("preset")) if "preset" in values else {}
+    return Cluster(**{**preset, **{name: _meant(name, value) for name, value in values.items()}})
+
+
+def _meant(name: str, typed: Any) -> Any:
+    if name == "gpu":
+        return typed
+    if name == "network_shares_host_link":
+        return spelling.switch(typed)
+    return spelling.whole(typed) if name.startswith("gpus_per_") else spelling.real(typed)
 
 
 def _preset(name: object, or_file: bool = False) -> Mapping[str, Any]:
-    if isinstance(name, str) and name.lower() in PRESETS:
-        return PRESETS[name.lower()]
+    if isinstance(name, str) and spelling.word(name) in PRESETS:
+        return PRESETS[spelling.word(name)]
     otherwise = f", or a file whose name ends in {', '.join(SUFFIXES)}" * or_file
     raise PlanError(
         f"{name!r} is not a preset cluster; the nearest is {nearest(name, PRESETS)!r}. "
@@ -165,12 +175,12 @@ def _checked(name: str, value: Any) -> Any:
             return value
         allowed = "True or False"
     elif name.startswith("gpus_per_"):
-        if number and isinstance(value, Integral) and int(value) >= 1:
+        if number and isinstance(value, Integral) and 1 <= int(value) <= limits.RANKS:
             return int(value)
-        allowed = "a whole number from 1 up"
+        allowed = f"a whole number from 1 up to {limits.RANKS:,}"
     else:
         may_be_zero = name.endswith(("_us", "_slowdown")) or name == "fp8_tflops"
         if number and math.isfinite(value) and (value >= 0 if may_be_zero else value > 0):
             return int(value) if value == int(value) else float(value)
-        allowed = f"a number {'from 0 up' if may_be_zero else 'above 0'}, with no quotes or unit"
+        allowed = f"a number {'from 0 up' if may_be_zero else 'above 0'}, with no quotes, comma or unit"
     raise PlanError(f"{name}={value!r} is not valid. Use {allowed}.")

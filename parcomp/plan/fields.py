@@ -1,21 +1,19 @@
-"""The plan: its fields, their defaults, and the values that each may take on any machine."""
+"""The plan: its fields, their defaults, and its way to and from a file."""
 
 import os
-import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from parcomp.errors import PlanError
-from parcomp.plan.budgets import is_size_text
 from parcomp.plan.cluster import Cluster, from_table, names_a_file
 from parcomp.plan.files import read_fields, write_fields
 from parcomp.plan.names import check_names
 from parcomp.plan.pins import Pins
 from parcomp.plan.sagemaker import translate
+from parcomp.plan.values import ALLOWED, check_value, is_whole, meant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +54,13 @@ class Plan:
 
     def __new__(cls, /, *_: Any, **values: Any) -> Self:
         # The generated __init__ would answer a misspelt field with a bare TypeError.
-        check_names(values, _ALLOWED, "plan")
+        check_names(values, ALLOWED, "plan")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if _is_whole(value):
+            if is_whole(value):
                 # numpy's integers print differently, and ranks compare plans by their text.
                 value = int(value)
                 object.__setattr__(self, field.name, value)
@@ -71,17 +69,19 @@ class Plan:
             elif field.name == "cluster" and isinstance(value, Mapping):
                 value = from_table(value)
                 object.__setattr__(self, field.name, value)
-            if value is not None or field.default is not None:
-                _check_value(field.name, value)
+            check_value(field.name, value)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
         """Read a plan from a TOML, YAML or JSON file whose top-level keys are the fields, or from a mapping.
 
-        It may hold a configuration of SageMaker's SMP v2. A warning then says what became of each key.
+        Keys and values are read as people type them, such as `seq-len: "4096"`. It may hold a configuration
+        of SageMaker's SMP v2. A warning then says what became of each key.
         """
         if isinstance(path, Mapping):
             return cls._of(path, Path.cwd(), "the mapping")
+        if not isinstance(path, str | os.PathLike):
+            raise PlanError(f"Plan.load takes the path of a file, or a mapping, not {path!r}.")
         try:
             return cls._of(read_fields(path), Path(path).absolute().parent, os.fspath(path))
         except PlanError as error:
@@ -89,14 +89,16 @@ class Plan:
 
     @classmethod
     def _of(cls, given: Mapping[str, Any], folder: Path, source: str) -> Self:
-        values, account = translate(given)
-        check_names(values, _ALLOWED, "plan")
+        typed, account = translate(given)
+        check_names(typed, ALLOWED, "plan")
+        heading = f"{source} is read as a configuration of SageMaker's SMP v2:"
+        remarks = ["\n  ".join((heading, *account))] if account else []
+        values = {name: meant(name, value, remarks.append) for name, value in typed.items()}
         if isinstance(cluster := values.get("cluster"), str) and names_a_file(cluster):
             values["cluster"] = os.fspath(folder / os.path.expanduser(cluster))
         plan = cls(**values)
-        if account and os.environ.get("RANK", "0") == "0":  # once in a job
-            heading = f"{source} is read as a configuration of SageMaker's SMP v2:"
-            warnings.warn("\n  ".join((heading, *account)), stacklevel=3)
+        for remark in remarks if os.environ.get("RANK", "0") == "0" else ():  # once in a job
+            warnings.warn(remark, stacklevel=3)
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -121,93 +123,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return dict(value) if isinstance(value, Mapping) else value
-
-
-@dataclass(frozen=True)
-class _Values:
-    """A set of values: some words, the whole numbers from `least` up, and whatever passes `test`."""
-
-    words: tuple[str, ...] = ()
-    least: int | None = None
-    test: Callable[[object], bool] | None = None
-    tested: str = ""
-
-    def __contains__(self, value: Any) -> bool:
-        if isinstance(value, str) and value in self.words:
-            return True
-        if self.least is not None and _is_whole(value):
-            return value >= self.least
-        return self.test is not None and self.test(value)
-
-    def __str__(self) -> str:
-        kinds = [repr(word) for word in self.words]
-        if self.least is not None:
-            kinds.append(f"a whole number from {self.least} up")
-        if self.tested:
-            kinds.append(self.tested)
-        return " or ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _is_cluster(value: object) -> bool:
-    return isinstance(value, str | os.PathLike | Cluster) and value != ""
-
-
-_COUNT = _Values(least=1)
-_DEGREE = _Values(("auto",), least=1)
-_BYTES = _Values(test=is_size_text, least=1, tested="text such as '38GiB'")
-
-_ALLOWED = {
-    "shard": _DEGREE,
-    "tp": _DEGREE,
-    "cp": _DEGREE,
-    "ep": _DEGREE,
-    "pp": _DEGREE,
-    "cp_attention": _Values(("auto", "heads", "gather")),
-    "split": _Values(
-        test=lambda value: isinstance(value, Mapping), tested="a mapping such as {'*.mlp': 'none'}"
-    ),
-    "batch": _COUNT,
-    "seq_len": _COUNT,
-    "accumulate": _COUNT,
-    "global_tokens": _COUNT,
-    "microbatches": _DEGREE,
-    "interleave": _COUNT,
-    "recompute": _Values(("auto", "none", "full"), least=0),
-    "offload": _Values(("auto", "none", "activations", "optimizer", "all")),
-    "offload_horizon": _COUNT,
-    "keep_gathered": _Values(("auto",), least=0),
-    "prefetch": _DEGREE,
-    "gradient_buffers": _DEGREE,
-    "memory": _BYTES,
-    "host_memory": _BYTES,
-    "optimizer_bytes": _Values(least=0),
-    "live_calls": _COUNT,
-    "precision": _Values(("auto", "fp32", "bf16", "fp8")),
-    "reduce": _Values(("fp32", "bf16")),
-    "kernels": _Values(("auto", "triton", "te", "torch")),
-    "collectives": _Values(("auto", "flat", "hierarchical")),
-    "cuda_graphs": _Values(("auto", "none")),
-    "keep_logits": _Values(test=lambda value: isinstance(value, bool), tested="True or False"),
-    "cluster": _Values(test=_is_cluster, tested="the name of a preset, the path of a file or a Cluster"),
-    "nodes": _COUNT,
-}
-
-_FP16_NAMES = ("fp16", "float16", "half", "torch.float16")
-
-
-def _check_value(name: str, value: object) -> None:
-    allowed = _ALLOWED[name]
-    if value in allowed:
-        return
-    if name in ("precision", "reduce") and str(value).lower() in _FP16_NAMES:
-        raise PlanError(
-            f"{name}={value!r} is refused: fp16's narrow range loses small gradients unless the loss is "
-            "scaled, and parcomp does not scale it. Use 'bf16', which has fp32's range, or 'fp32'."
-        )
-    if isinstance(value, str | float) and allowed.least is not None and re.fullmatch(r"[\d.]+", str(value)):
-        raise PlanError(f"{name}={value!r} is not valid. Use {allowed}; a number has no quotes or point.")
-    raise PlanError(f"{name}={value!r} is not valid. Use {allowed}.")

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from parcomp.errors import PlanError
+from parcomp.plan import limits
 from parcomp.plan.budgets import size_in_bytes
 from parcomp.plan.cluster import Cluster, cluster_of
 from parcomp.plan.fields import Plan
@@ -23,7 +24,13 @@ class Machine:
     @classmethod
     def described(cls, plan: Plan) -> "Machine":
         cluster = cluster_of(plan.cluster)
-        return cls((plan.nodes or 1) * cluster.gpus_per_node, cluster, cluster.gpus_per_node)
+        world = (plan.nodes or 1) * cluster.gpus_per_node
+        if world > limits.RANKS:
+            raise PlanError(
+                f"nodes={plan.nodes} of {cluster.gpus_per_node} GPUs are {world:,} ranks, and the limit is "
+                f"{limits.RANKS:,}. Use at most nodes={limits.RANKS // cluster.gpus_per_node}."
+            )
+        return cls(world, cluster, cluster.gpus_per_node)
 
     @property
     def nodes(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from parcomp.errors import PlanError
 
-_WAYS = ("none", "column", "row")
+WAYS = ("none", "column", "row")
 
 
 class Pins(Mapping[str, str]):
@@ -14,7 +14,7 @@ class Pins(Mapping[str, str]):
     def __init__(self, given: Mapping[Any, Any]) -> None:
         self._ways: dict[str, str] = {}
         for pattern, way in _flattened(given):
-            if way not in _WAYS:
+            if way not in WAYS:
                 raise PlanError(f"split gives {way!r} for {pattern!r}. Use 'none', 'column' or 'row'.")
             if pattern in self._ways:
                 raise PlanError(f"split names {pattern!r} twice. Keep one.")

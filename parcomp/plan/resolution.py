@@ -6,9 +6,10 @@ A field that is still `auto` here, since the planner had no sizes to choose by, 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from parcomp.errors import PlanError
+from parcomp.plan import limits
 from parcomp.plan.fields import Plan
 
 # Microbatches for each rank of a pipeline, where nothing says more. A fifth of the call is then idle.
@@ -81,6 +82,19 @@ def resolve(
                     f"{error} With {change} there are {world // ranks} data ranks, which works."
                 ) from None
         raise
+
+
+def without_open_degrees(plan: Plan) -> Plan:
+    """With 1 for each degree that is left to the planner, so that the rest can be checked without a model."""
+    fixed: dict[str, Any] = {name: 1 for name in ("tp", "cp", "ep", "pp") if getattr(plan, name) == "auto"}
+    fixed |= {"microbatches": "auto", "interleave": 1} if plan.pp == "auto" else {}
+    return replace(plan, **fixed, global_tokens=None) if fixed else plan
+
+
+def check_priceable(plan: Plan) -> None:
+    for field, most in limits.PRICED.items():
+        if (n := getattr(plan, field) or 0) > most:
+            raise PlanError(f"{field}={n} is more than can be priced. Use at most {most:,}.")
 
 
 def settled(value: int | str | None) -> int:

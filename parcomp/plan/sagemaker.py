@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from parcomp.errors import PlanError
 from parcomp.plan.names import nearest
+from parcomp.plan.spelling import respelt, switch, whole
 
 
 class Translation(NamedTuple):
@@ -64,7 +65,8 @@ _VERSION_1 = (
 
 
 def translate(values: Mapping[Any, Any]) -> Translation:
-    """SMP's keys, bare or nested, as fields. Whatever else stands beside them at the top stays as it is."""
+    """SMP's keys, bare or nested, as fields. Whatever else stands beside them at the top keeps its value."""
+    values = respelt(values)
     own = {key: x for key, x in values.items() if not _is_smp(key)}
     if len(own) == len(values):
         return Translation(own, ())
@@ -96,7 +98,7 @@ def _entries(table: object, level: str) -> Iterator[tuple[str, Any]]:
     if not isinstance(table, Mapping):
         raise PlanError(f"{level} is {table!r}. Use a mapping, as in an estimator's distribution.")
     known = _KNOWN_IN.get(level, _AT_THE_TOP)
-    for key, value in table.items():
+    for key, value in respelt(table).items():
         if key in _VERSION_1:
             raise PlanError(
                 f"{key!r} belongs to SMP v1, and only v2's configuration is read. Write plan fields instead: "
@@ -113,7 +115,7 @@ def _entries(table: object, level: str) -> Iterator[tuple[str, Any]]:
             yield from _entries(value, key)
         elif key != "enabled":
             yield key, value
-        elif value is not True:
+        elif switch(value) is not True:
             raise PlanError(
                 f"modelparallel has enabled={value!r}, so SageMaker would not use its parameters. "
                 "Set it to true, or write a plan."
@@ -127,11 +129,12 @@ def _mapped(key: str, value: Any) -> tuple[str | None, Any, str]:
     field, least, meaning = _KEYS[key]
     if value is None:  # as SageMaker's SDK writes a key that is unset
         return None, None, "it is unset"
+    value = switch(value) if least is None else whole(value)
     if least is None and not isinstance(value, bool):
-        raise PlanError(f"{key}={value!r} is not valid. Use true or false, without quotes.")
+        raise PlanError(f"{key}={value!r} is not valid. Use true or false.")
     if least is not None and (type(value) is not int or value < least):
         bound = f" from {least} up" * (least >= 0)
-        raise PlanError(f"{key}={value!r} is not valid. Use a whole number{bound}, without quotes or point.")
+        raise PlanError(f"{key}={value!r} is not valid. Use a whole number{bound}.")
     if field == "shard":
         return field, value or "auto", _SHARD_MEANINGS.get(value, meaning)
     return field, value, meaning

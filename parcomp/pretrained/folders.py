@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from parcomp.errors import CheckpointError
 from parcomp.pretrained.deferred import Deferred, Memo
@@ -13,6 +13,7 @@ from parcomp.pretrained.tensor_files import TensorFile
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+NAMED_WEIGHTS = "transformers_weights"  # the key by which a config names another file or index
 
 
 class Folder:
@@ -30,7 +31,7 @@ class Folder:
             return {}
         try:
             found = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
         if not isinstance(found, dict):
             raise CheckpointError(f"{path} does not hold a JSON object")
@@ -40,13 +41,15 @@ class Folder:
         """In transformers' order of preference. Without its names, every safetensors file counts."""
         if self.path.is_file():
             return [self.path]
-        if (self.path / WEIGHTS).exists():
-            return [self.path / WEIGHTS]
-        if not (self.path / INDEX).exists():
+        names = filter(_is_inside, (self.json(CONFIG).get(NAMED_WEIGHTS), WEIGHTS, INDEX))
+        first = next((name for name in names if (self.path / name).exists()), None)
+        if first is None:
             return sorted(path for path in self.path.glob("*.safetensors") if path.name != ADAPTER_WEIGHTS)
-        places = self.json(INDEX).get("weight_map")
+        if not first.endswith(".json"):
+            return [self.path / first]
+        places = self.json(first).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_inside, places.values())):
-            raise CheckpointError(f"{self.path / INDEX} has no weight_map from names to files in its folder")
+            raise CheckpointError(f"{self.path / first} has no weight_map from names to files in its folder")
         return [self.path / name for name in sorted(set(places.values()))]
 
     def tensors(self, paths: list[Path]) -> dict[str, Deferred]:
@@ -103,5 +106,5 @@ def _snapshot(name: str, revision: str | None, local_files_only: bool) -> Folder
     return folder
 
 
-def _is_inside(name: object) -> bool:
+def _is_inside(name: object) -> TypeGuard[str]:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts

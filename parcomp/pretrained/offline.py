@@ -12,7 +12,8 @@ from torch import nn
 from parcomp.errors import CheckpointError
 from parcomp.pretrained import adapter_files, writer
 from parcomp.pretrained.deferred import Deferred, Memo, from_whole
-from parcomp.pretrained.folders import CONFIG, GENERATION_CONFIG
+from parcomp.pretrained.folders import CONFIG, GENERATION_CONFIG, NAMED_WEIGHTS
+from parcomp.pretrained.isolation import isolated
 from parcomp.pretrained.matching import match
 from parcomp.pretrained.publish import drafting
 from parcomp.trace import adapters as peft_layers
@@ -89,11 +90,18 @@ def _built(config: Any, generation_config: Any, adapters: Any, stored: Mapping[s
             )
         return None
     build: Any = kind
-    with torch.device("meta"):
-        model = build._from_config(build.config_class.from_dict(dict(config)), attn_implementation="eager")
-        if generation_config:
-            model.generation_config = transformers.GenerationConfig.from_dict(dict(generation_config))
-        return _with_adapters(model, adapters, stored) if adapters else model
+    try:
+        with isolated(), torch.device("meta"):
+            settings = build.config_class.from_dict(dict(config))
+            model = build._from_config(settings, attn_implementation="eager")
+            if generation_config:
+                model.generation_config = transformers.GenerationConfig.from_dict(dict(generation_config))
+            return _with_adapters(model, adapters, stored) if adapters else model
+    except Exception as error:
+        raise CheckpointError(
+            f"cannot build {kind.__name__} from the saved config: {type(error).__name__}: {error}\n"
+            "Load the checkpoint into the model, and call its save_pretrained."
+        ) from error
 
 
 def _with_adapters(model: Any, adapters: Any, stored: Mapping[str, Deferred]) -> Any:
@@ -126,6 +134,7 @@ def _export_as_it_is(
         weights = {name: writer.cast(name, x, dtype) for name, x in weights.items()}
     if config:
         config = {**config, "dtype": str(writer.dtype_to_load(weights.values())).removeprefix("torch.")}
+        config.pop(NAMED_WEIGHTS, None)
     with drafting(folder) as draft:
         for name, settings in (CONFIG, config), (GENERATION_CONFIG, generation_config):
             if settings:

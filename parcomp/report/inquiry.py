@@ -14,6 +14,7 @@ from parcomp.errors import ParcompError
 from parcomp.example import Arguments
 from parcomp.plan import Plan, resolve
 from parcomp.plan.machine import Machine
+from parcomp.plan.resolution import check_priceable
 from parcomp.planner.search import Progress, best, search
 from parcomp.planner.study import Outcome, Study
 from parcomp.trace import huggingface
@@ -76,6 +77,7 @@ def inquire(
     notes: list[str] = []
     model = _as_before_compile(model)
     check_arguments(model, plan, example, None, None)
+    check_priceable(plan)
     asked = plan if example is not None else _with_sizes(model, plan, open_batch, notes)
     traced, is_given = asked, example is not None
     if example is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from parcomp.pictures.words import printable
+from parcomp.printable import printable
 
 _NARROWEST, _WIDEST = 80, 120
 _GUTTER = "  "

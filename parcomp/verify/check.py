@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parcomp.errors import ParcompError, PlanError
+from parcomp.errors import ParcompError
 from parcomp.passes.arrange import arrange
 from parcomp.plan import Plan, resolve
 from parcomp.plan.resolution import settled
@@ -92,11 +92,6 @@ def make_job(
     bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
     settle = functools.partial(resolve, world=machine.ranks, on_gpu=on_gpu, supports_bf16=bf16)
     plan = settle(plan)
-    if plan.precision == "fp8":
-        raise PlanError(
-            "verify cannot judge precision='fp8', whose rounding would hide the faults that it looks for. "
-            "Check the same plan with --precision fp32 and bf16."
-        )
     in_bf16 = "bf16" in (plan.precision, plan.reduce)
     if isinstance(source, Configured):
         outline = source.on_meta()

@@ -22,6 +22,11 @@ OF_THE_JOB = ("cluster", "nodes", "memory", "host_memory")
 
 def fit_world(plan: Plan, ranks: int | None, note: Note) -> tuple[Plan, int]:
     """The plan with a number for `shard` and without `global_tokens`, and the number of ranks to start."""
+    if plan.precision == "fp8":
+        raise PlanError(
+            "verify cannot judge precision='fp8', whose rounding would hide the faults that it looks for. "
+            "Check the same plan with --precision fp32 and bf16."
+        )
     degrees = {name: n for name in ("tp", "pp") if isinstance(n := getattr(plan, name), int) and n > 1}
     others = degrees.get("tp", 1) * degrees.get("pp", 1)
     named = "".join(f" x {name}={n}" for name, n in degrees.items())

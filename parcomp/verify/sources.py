@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from parcomp.errors import ParcompError
+from parcomp.pretrained.isolation import isolated
 
 #: One call, as `compile` takes it: a tuple of arguments or a dict of keywords.
 Example = tuple[Any, ...] | dict[str, Any]
@@ -26,7 +27,7 @@ class Configured:
 
     def build(self) -> tuple[nn.Module, None]:
         try:
-            with _offline():
+            with isolated():
                 return self.architecture(self.config), None
         except Exception as error:
             raise ParcompError(f"cannot build {self.architecture.__name__}: {_describe(error)}") from error
@@ -104,15 +105,3 @@ def _drop_values(module: nn.Module, name: str, parameter: nn.Parameter | None) -
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}"
-
-
-@contextmanager
-def _offline() -> Iterator[None]:
-    """Some constructors fetch a pretrained backbone, or a kernel's code."""
-    from huggingface_hub import constants
-
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before

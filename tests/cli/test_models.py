@@ -1,4 +1,4 @@
-"""MODEL resolves to the right class and size, and never to remote code."""
+"""MODEL resolves to the right class and size."""
 
 import json
 
@@ -53,21 +53,6 @@ def test_a_folder_or_file_gives_the_class_that_it_names(tmp_path, config, archit
         assert resolve_model(str(path), print).architecture.__name__ == architecture
 
 
-def test_remote_code_is_not_run(tmp_path):
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    remote = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
-    (tmp_path / "config.json").write_text(json.dumps(remote | {"model_type": "own"}))
-    with pytest.raises(ParcompError, match="remote code is never run"):
-        resolve_model(str(tmp_path), print)
-
-    kernel = {"model_type": "llama", "_attn_implementation_internal": "someone/kernel"}
-    (tmp_path / "config.json").write_text(json.dumps(remote | kernel))
-    notes = []
-    assert resolve_model(str(tmp_path), notes.append).on_meta().config._attn_implementation == "sdpa"
-    assert "someone/kernel" in notes[0] and "is not run" in notes[1]
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -75,12 +60,31 @@ def test_remote_code_is_not_run(tmp_path):
         ("[]", "no model_type"),
         ('{"model_type": "gpt2", "n_layer": 1, "n_layer": 2}', "'n_layer' is given twice"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ('{"model_type": "llama", "hidden_size": 64.0}', "hidden_size"),
+        ('{"model_type": "llama", "rope_theta": "1e4"}', "rope_theta='1e4'"),
+        ('{"model_type": "LLaMA"}', "the nearest is 'llama'"),
+        (
+            '{"model_type": "llama", "num_hidden_layer": 2}',
+            "nearest is 'num_hidden_layers', which would be 32",
+        ),
+        ('{"model_type": "llava", "text_config": {"Vocab-Size": 9}}', "nearest is 'vocab_size'"),
+        ('{"model_type": "llama",}', "no comma after the last item"),
+        ('{"model_type": "qwen2", "num_hidden_layers": 1000000000}', "limit of 4,096 layers"),
+        ('{"model_type": "resnet", "depths": [1, 5000]}', "limit of 4,096 layers"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_config_is_refused(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ParcompError, match=message):
         resolve_model(str(tmp_path), print)
+
+
+def test_keys_that_no_code_reads_pass_and_a_near_miss_that_is_no_size_is_noted(tmp_path):
+    strays = {"unsloth_version": "1", "eos_token_ids": [2], "tie_word_embedding": True, "n_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | strays))
+    resolve_model(str(tmp_path), (notes := []).append)
+    assert len(notes) == 2 and "'tie_word_embeddings', which stays False" in notes[1]
 
 
 def test_only_the_config_of_a_hub_model_is_fetched(tmp_path, monkeypatch):

@@ -1,9 +1,6 @@
 """Every field of the plan is a flag, which means what it means in a file and overrides that."""
 
-import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Literal
 
 import pytest
 import typer
@@ -33,7 +30,7 @@ def test_flags_override_the_file_and_leave_the_rest(tmp_path):
     assert plan_from(path, *flags.split()) == Plan(recompute="none", reduce="bf16", seq_len=4096, cluster="7")
 
 
-@pytest.mark.parametrize("text", ["0", "-2", "2.0", "", "two", "none"])
+@pytest.mark.parametrize("text", ["0", "-2", "2.5", "", "two", "none"])
 def test_a_bad_value_is_refused(text):
     with pytest.raises(PlanError, match=r"shard=.* is not valid"):
         plan_from("--shard", text)
@@ -45,24 +42,21 @@ def test_the_json_of_a_plan_is_a_plan_file(tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan
 
 
-@dataclasses.dataclass
-class LaterPlan:
-    depth: int = 1
-    marks: Mapping[str, Literal["a", "b"]] | None = None
-
-    @classmethod
-    def load(cls, path):
-        return cls(marks={"x": "a", "y": "a"})
+def test_flags_are_read_as_a_file_is():
+    flags = "--tp 2.0 --precision BF16 --offload off --batch None --split a=Row"
+    assert repr(plan_from(*flags.split())) == repr(
+        Plan(tp=2, precision="bf16", offload="none", split={"a": "row"})
+    )
 
 
-def test_new_fields_become_flags_and_mappings_merge(monkeypatch):
-    monkeypatch.setattr(plan_flags, "Plan", LaterPlan)
-    plan = plan_from("file", "--depth", 3, "--marks", "x=b", "--marks", "*.z = b")
-    assert (plan.depth, list(plan.marks.items())) == (3, [("y", "a"), ("x", "b"), ("*.z", "b")])
+def test_split_flags_come_after_the_files_entries(tmp_path):
+    (tmp_path / "plan.yaml").write_text("split: {x: row, y: row}")
+    plan = plan_from(tmp_path / "plan.yaml", "--split", "x=none", "--split", "*.z = column")
+    assert list(plan.split.items()) == [("y", "row"), ("x", "none"), ("*.z", "column")]
     with pytest.raises(PlanError, match="GLOB=VALUE"):
-        plan_from("--marks", "x")
+        plan_from("--split", "x")
     with pytest.raises(PlanError, match="'x' twice"):
-        plan_from("--marks", "x=a", "--marks", "x=b")
+        plan_from("--split", "x=row", "--split", "x=none")
 
 
 @pytest.mark.parametrize(

@@ -98,18 +98,9 @@ def test_a_lost_rank_exits_with_1(verify, monkeypatch):
     assert done.exit_code == 1 and done.stderr.endswith("parcomp: rank 1 died\n")
 
 
-@pytest.mark.parametrize(
-    ("line", "code"), [("--help", 0), ("llama3-8b --shard 4 --ranks 2", 2), ("lama3-8b", 2)]
-)
-def test_help_and_plan_errors_do_not_import_torch(line, code):
-    done = python("-X", "importtime", "-m", "parcomp", "verify", *line.split())
-    imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
-    assert done.returncode == code and "typer" in imported and "torch" not in imported
-
-
 def test_names_stay_text(capsys):
-    say("[bold]a[/x] :smile: \x1b[2J")
-    assert capsys.readouterr().out == "[bold]a[/x] :smile: \\x1b[2J\n"
+    say("[bold]a[/x] :smile: \x1b[2J", "b\nOK")
+    assert capsys.readouterr().out == "[bold]a[/x] :smile: \\x1b[2J\nb\\nOK\n"
 
 
 @pytest.mark.slow

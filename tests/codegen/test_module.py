@@ -1,6 +1,7 @@
 """The generated module is short, is what runs, and holds a model's text only as text."""
 
 import ast
+import builtins
 import copy
 import traceback
 
@@ -64,7 +65,7 @@ class Awkward(nn.Module):
         return {name: x * i for i, name in enumerate(AWKWARD)}
 
 
-Awkward.__name__ = "Awkward\nraise SystemExit"
+Awkward.__name__ = "Awkward coding: none\nraise SystemExit"
 
 
 def test_names_from_the_model_stay_text():
@@ -76,4 +77,25 @@ def test_names_from_the_model_stay_text():
     for each in (model, unmodified):
         sum(each(**inputs).values()).sum().backward()
     compare_gradients(gradients(model), gradients(unmodified))
-    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(model.generated_code)))
+    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(model.generated_code.encode())))
+
+
+TEXT = "".join(AWKWARD) + "{0}</script>[/b]\t"
+LIBRARY = torch.library.Library("nonlocal", "DEF")
+LIBRARY.define("yield.from(Tensor x, str text, *, str lambda) -> Tensor")
+LIBRARY.impl(
+    "yield.from", lambda x, text, **named: x * (text == named["lambda"] == TEXT), "CompositeExplicitAutograd"
+)
+
+
+class Spelling(nn.Linear):
+    def forward(self, getattr):
+        operator = builtins.getattr(builtins.getattr(builtins.getattr(torch.ops, "nonlocal"), "yield"), "from")
+        drawn = torch.empty_like(getattr).random_(3, 4)
+        return super().forward(operator(getattr, TEXT, **{"lambda": TEXT}) + drawn)
+
+
+def test_operators_may_have_pythons_keywords_for_names_and_any_text_for_arguments():
+    model, x = Spelling(3, 3), torch.randn(2, 3)
+    wanted = nn.functional.linear(x + 3, model.weight, model.bias)
+    torch.testing.assert_close(parcomp.compile(model, parcomp.Plan(precision="fp32"))(x).cpu(), wanted)

@@ -88,7 +88,7 @@ def test_a_dump_stays_in_its_folder(awkward, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.png", "must end in .html"), ("absent/a.dot", "there is no folder"), ("folder.dot", "is a folder")],
+    [("a.png", "must end in .html"), ("absent/a.dot", "No such file"), ("folder.dot", "Is a directory")],
 )
 def test_a_bad_path_is_refused(awkward, tmp_path, name, message):
     (tmp_path / "folder.dot").mkdir()

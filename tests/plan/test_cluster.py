@@ -107,7 +107,10 @@ def test_file_may_start_from_a_preset(tmp_path):
         ("", "use Cluster()"),
         ("version = 1", "names no GPU"),
         ("version = 2\nnew_key = 1", "Upgrade parcomp"),
-        ('version = "1"', "Use version=1"),
+        ("version = 1.5", "Use version=1"),
+        ('preset = "p5"\nnetwork_gbps = "1,600"', "no quotes, comma or unit"),
+        ('preset = "p5"\nmemory_gib = "80 GB"', "no quotes, comma or unit"),
+        ('gpu = "H100-80GB"\nGPU = "A100-80GB"', "'gpu' is given twice"),
         ('presets = "p5"', "the nearest is 'preset'"),
         ('preset = "p6"', "not a preset"),
         ('preset = "p5"\npreset = "p4d"', "given twice"),
@@ -117,6 +120,13 @@ def test_bad_file_is_refused_by_name_and_cause(tmp_path, text, cause):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(PlanError, match=rf"c\.toml: .*{re.escape(cause)}"):
         cluster_of(tmp_path / "c.toml")
+
+
+def test_a_cluster_is_read_as_people_type_it(tmp_path):
+    lines = 'Version: "1"', "Preset: P5", "gpus-per-node: 4.0", 'gemm_tflops: "650.5"', "kernel_us: 4.000"
+    (tmp_path / "c.yaml").write_text("\n".join([*lines, "network_shares_host_link: yes"]))
+    clean = {"gpus_per_node": 4, "gemm_tflops": 650.5, "kernel_us": 4, "network_shares_host_link": True}
+    assert repr(cluster_of(tmp_path / "c.yaml")) == repr(dataclasses.replace(cluster_of("p5"), **clean))
 
 
 def test_plan_file_may_hold_its_cluster(tmp_path):

@@ -89,6 +89,11 @@ def test_plan_fields_may_stand_beside_the_keys(tmp_path):
     assert plan == Plan(shard=8, batch=4, recompute="full", cluster=str(tmp_path / "ours.toml"))
 
 
+def test_keys_and_values_may_be_spelt_as_hyperparameters_are():
+    typed = {key.replace("_", "-").title(): str(value) for key, value in NINE.items()}
+    assert loaded({"ModelParallel": {"Enabled": "True", "parameters": typed}})[0] == loaded(NINE)[0]
+
+
 def test_no_plan_field_is_taken_for_a_key():
     values = {field.name: 1 for field in dataclasses.fields(Plan)}
     assert translate(values) == (values, ())
@@ -105,11 +110,11 @@ def test_only_the_first_rank_tells(monkeypatch):
     [
         ({"hybrid_shard_degre": 8}, "nearest is 'hybrid_shard_degree'"),
         ({"hybrid_shard_degree": -1}, "hybrid_shard_degree=-1 .* from 0 up"),
-        ({"hybrid_shard_degree": "8"}, "without quotes"),
+        ({"hybrid_shard_degree": "eight"}, "a whole number"),
         ({"hybrid_shard_degree": True}, "hybrid_shard_degree=True is not valid"),
         ({"tensor_parallel_degree": 0}, "tensor_parallel_degree=0 .* from 1 up"),
-        ({"activation_loading_horizon": 2.0}, "activation_loading_horizon=2.0"),
-        ({"allow_empty_shards": "false"}, "true or false"),
+        ({"activation_loading_horizon": 2.5}, "activation_loading_horizon=2.5"),
+        ({"allow_empty_shards": "maybe"}, "true or false"),
         ({"random_seed": "x"}, "random_seed='x'"),
         ({"hybrid_shard_degree": 8, "shard": 8}, "same setting"),
         ({"hybrid_shard_degree": 8, "lr": 1}, "'lr' is not a plan field"),

@@ -19,7 +19,7 @@ from parcomp.pretrained import offline, serving
 from parcomp.pretrained.deferred import blank
 from tests.models import tiny, tiny_config, with_lora
 from tests.oracle import weights
-from tests.pretrained.files import assert_same, contents, on_first_rank, saved, state, stored
+from tests.pretrained.files import assert_same, contents, found, on_first_rank, saved, state, stored
 from tests.ranks import on_ranks
 from tests.training.plain_models import ConvNet, Mlp, build
 
@@ -120,16 +120,13 @@ def test_a_failure_is_raised_on_every_rank_and_changes_no_file(tmp_path):
     }
 
 
-@pytest.mark.parametrize("links", [True, False])
-@pytest.mark.parametrize(("earlier", "later"), [(2000, 2000), (2000, 500), (2000, "1GB"), ("1GB", 2000)])
-def test_a_crash_at_any_moment_leaves_one_export_or_the_other(tmp_path, earlier, later, links):
-    old, new = build(Mlp, seed=0), build(Mlp, seed=1)
-    folder, moments = export(old, tmp_path / "out", max_shard_size=earlier), []
-    assert (len(list(folder.iterdir())) > 2) == (earlier != "1GB")
+def moments_of(model, folder, links=True, **options):
+    """Exports, and returns copies of the folder as a crash before each change to it would leave it."""
+    moments = []
 
     def watched(function):
         def call(*args, **kwargs):
-            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+            moments.append(shutil.copytree(folder, folder.with_name(str(len(moments)))))
             return function(*args, **kwargs)
 
         return call
@@ -138,7 +135,48 @@ def test_a_crash_at_any_moment_leaves_one_export_or_the_other(tmp_path, earlier,
         mock.patch.multiple(Path, replace=watched(Path.replace), unlink=watched(Path.unlink)),
         mock.patch("os.link", watched(os.link) if links else mock.Mock(side_effect=PermissionError)),
     ):
-        export(new, folder, max_shard_size=later)
+        export(model, folder, **options)
+    return moments
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"), [("1GB", "1GB"), ("15KB", "15KB"), ("1GB", "15KB"), ("15KB", "1GB")]
+)
+def test_a_config_that_differs_changes_in_one_step_with_the_weights(tmp_path, earlier, later):
+    old, new = (tiny(seed=n, layers=1, hidden=16, rms_norm_eps=10.0**-n) for n in (1, 2))
+    folder, is_new = export(old, tmp_path / "out", max_shard_size=earlier), []
+    assert (folder / "model.safetensors").exists() == (earlier == "1GB")
+    moments = moments_of(new, folder, max_shard_size=later)
+    for moment in (*moments, folder):
+        read = AutoModelForCausalLM.from_pretrained(moment)
+        is_new.append(read.config.rms_norm_eps == new.config.rms_norm_eps)
+        for got in read.state_dict(), found(read, moment):
+            assert_same(got, (new if is_new[-1] else old).state_dict())
+    assert is_new == sorted(is_new) and not is_new[0] and is_new[-1]
+    clean = contents(export(new, tmp_path / "clean", max_shard_size=later))
+    assert (
+        contents(folder) == clean == contents(export(new, moments[is_new.index(True)], max_shard_size=later))
+    )
+
+
+def test_an_adapter_is_never_beside_the_config_of_another(tmp_path):
+    old, new = with_lora(tiny(layers=1)), with_lora(tiny(layers=1))
+    new.peft_config["default"].lora_alpha *= 2
+    torch.nn.init.normal_(next(p for p in new.parameters() if p.requires_grad))
+    names, folder = ("adapter_config.json", "adapter_model.safetensors"), export(old, tmp_path / "out")
+    before, moments = contents(folder), moments_of(new, folder)
+    pairs = [tuple(map(files.get, names)) for files in (before, *map(contents, (*moments, folder)))]
+    assert {pair for pair in pairs if pair[0]} == {pairs[0], pairs[-1]} and not set(pairs[0]) & set(pairs[-1])
+    assert sorted(contents(folder)) == sorted(names)
+
+
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize(("earlier", "later"), [(2000, 2000), (2000, 500), (2000, "1GB"), ("1GB", 2000)])
+def test_a_crash_at_any_moment_leaves_one_export_or_the_other(tmp_path, earlier, later, links):
+    old, new = build(Mlp, seed=0), build(Mlp, seed=1)
+    folder = export(old, tmp_path / "out", max_shard_size=earlier)
+    assert (len(list(folder.iterdir())) > 2) == (earlier != "1GB")
+    moments = moments_of(new, folder, links, max_shard_size=later)
     is_new = []
     for moment in (*moments, folder):
         got = loaded(moment)
