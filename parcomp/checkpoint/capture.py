@@ -1,7 +1,7 @@
 """Turns a user's state into entries of the index, and into the parts of tensors that this rank writes."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -9,12 +9,21 @@ import torch.distributed as dist
 from torch import nn
 
 from parcomp.checkpoint import records
-from parcomp.checkpoint.export import describe_model
 from parcomp.checkpoint.generators import generators
 from parcomp.checkpoint.optimizers import describe_optimizer, labelled_state
-from parcomp.checkpoint.state import Slot, accessors, check_tensor, data_place, identity, parameter_names
+from parcomp.checkpoint.state import (
+    Slot,
+    accessors,
+    check_tensor,
+    compiled_part,
+    data_place,
+    draws_of,
+    identity,
+    parameter_names,
+)
 from parcomp.checkpoint.transfer import Part, parts_of
 from parcomp.checkpoint.values import Stored, dtype_name, encode
+from parcomp.pretrained import offline
 from parcomp.runtime.sharded import ShardedTensor
 
 RNG = "<rng>."  # before the names of the default generators, to set them apart from the user's keys
@@ -85,7 +94,7 @@ class Capture:
         entry: dict[str, Any] = {"kind": kind, "class": type(value).__name__}
         if kind == "module":
             state = dict(value.state_dict(keep_vars=True))
-            about = describe_model(value) if self._rank == 0 else {}
+            about = _describe_model(value) if self._rank == 0 else {}
             self._add(slot.key, entry | about, state, per_rank=True)
         elif kind == "optimizer":
             self._add(slot.key, entry | describe_optimizer(value, names), labelled_state(value, names))
@@ -114,3 +123,18 @@ class Capture:
             )
 
         entry["value"] = encode(value, key, store)
+
+
+def _describe_model(module: nn.Module) -> dict[str, Any]:
+    """What a checkpoint notes about a model beside its tensors."""
+    found: dict[str, Any] = {"parameters": sum(p.numel() for p in module.parameters())}
+    if (compiled := compiled_part(module)) is not None:
+        plan = vars(compiled)["plan"]
+        settings = {x.name: getattr(plan, x.name) for x in fields(plan)}
+        found["plan"] = {name: x for name, x in settings.items() if isinstance(x, int | float | str)}
+    if draws := draws_of(module):
+        found["seed"] = draws.seed
+    try:
+        return found | {"pretrained": offline.describe(module)}
+    except Exception as error:  # A config that cannot be written must not cost the run its checkpoint.
+        return found | {"not_exportable": f"{type(error).__name__}: {error}"}

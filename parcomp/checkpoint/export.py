@@ -1,33 +1,15 @@
 """From a checkpoint to a folder that transformers or PEFT loads, with no program and no process group."""
 
-import dataclasses
 import os
 from typing import Any
 
 import torch
-from torch import nn
 
 from parcomp.checkpoint.index import Index
-from parcomp.checkpoint.state import compiled_part, draws_of
 from parcomp.checkpoint.transfer import read_whole
 from parcomp.checkpoint.values import Stored, decode
 from parcomp.errors import CheckpointError
 from parcomp.pretrained import offline
-
-
-def describe_model(module: nn.Module) -> dict[str, Any]:
-    """What a checkpoint notes about a model beside its tensors."""
-    found: dict[str, Any] = {"parameters": sum(p.numel() for p in module.parameters())}
-    if (compiled := compiled_part(module)) is not None:
-        plan = vars(compiled)["plan"]
-        settings = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-        found["plan"] = {name: x for name, x in settings.items() if isinstance(x, int | float | str)}
-    if draws := draws_of(module):
-        found["seed"] = draws.seed
-    try:
-        return found | {"pretrained": offline.describe(module)}
-    except Exception as error:  # A config that cannot be written must not cost the run its checkpoint.
-        return found | {"not_exportable": f"{type(error).__name__}: {error}"}
 
 
 def choose_model(index: Index, key: str | None) -> str:

@@ -8,8 +8,9 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
+from parcomp.atomic import new_file
 from parcomp.errors import CheckpointError
-from parcomp.pretrained.tensor_files import header_bytes, new_file
+from parcomp.pretrained.tensor_files import header_bytes
 
 _CODES = {
     torch.float64: "F64",

@@ -13,10 +13,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from parcomp.atomic import sync_folder
+from parcomp.atomic import new_file, sync_folder
 from parcomp.checkpoint.manifest import DATA, MANIFEST, Manifest, is_data_file, read_manifest
 from parcomp.errors import CheckpointError
-from parcomp.pretrained.tensor_files import new_file
 
 _HIDDEN = re.compile(r"\.(.+)\.parcomp-[0-9a-f]{32}\.partial")
 

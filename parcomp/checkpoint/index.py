@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from parcomp.atomic import new_file
 from parcomp.checkpoint.files import Span, damaged, read_span, write_tensors
 from parcomp.checkpoint.manifest import CHUNKS, INDEX, rank_file, read_manifest
 from parcomp.checkpoint.values import DTYPES
 from parcomp.errors import CheckpointError
-from parcomp.pretrained.tensor_files import new_file
 
 # A table's row: the rank whose file has the chunk, its first byte there, its CRC-32, its offsets, its sizes.
 _LEADING = 3

@@ -29,6 +29,7 @@ from parcomp.checkpoint.transfer import Part, check_parts, parts_of, read_parts,
 from parcomp.checkpoint.values import Stored, decode, with_tensors
 from parcomp.errors import CheckpointError
 from parcomp.pretrained.adapter_files import keep_with_adapters
+from parcomp.pretrained.matching import listed
 from parcomp.runtime.draws import mix
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.torch_private import pytree
@@ -169,7 +170,9 @@ class Restore:
         live = module.state_dict(keep_vars=True)
         missing, extra = [x for x in live if x not in saved], [x for x in saved if x not in live]
         if missing or extra:
-            faults = [f"lacks {_some(missing)}"] * bool(missing) + [f"also has {_some(extra)}"] * bool(extra)
+            faults = [f"lacks {listed(missing, 3)}"] * bool(missing) + [
+                f"also has {listed(extra, 3)}"
+            ] * bool(extra)
             raise CheckpointError(
                 f"{slot.key} in {self._index.path} is another model: it {' and '.join(faults)}. "
                 "Build the model as it was when it was saved."
@@ -254,7 +257,3 @@ def _assign(slot: Slot, value: Any) -> None:
         old[:] = value
     else:
         slot.holder[slot.at] = value
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Mapping
-from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -59,15 +58,6 @@ def _taken(launch: Launch) -> dict[str, Any]:
     return {k: v for k, v in launch.arguments.items() if k in declared and (k != "parts" or v)}
 
 
-def _attribute(owner: str, name: str) -> str:
-    """A schema may use Python's keywords, as aten.random.from does."""
-    return f"getattr({owner}, {name!r})" if iskeyword(name) else f"{owner}.{name}"
-
-
-def _keyword(name: str, value: str) -> str:
-    return f"**{{{name!r}: {value}}}" if iskeyword(name) else f"{name}={value}"
-
-
 class Printer:
     def __init__(self, symbols: Symbols, names: Mapping[Node, str]) -> None:
         self._symbols, self._names = symbols, names
@@ -82,7 +72,7 @@ class Printer:
         namespace, name = schema(node).name.split("::")
         kwargs = {k: v for k, v in node.kwargs.items() if k not in _SILENT or v not in _SILENT[k]}
         args = [self.literal(arg, node) for arg in node.args]
-        keywords = [_keyword(key, self.literal(value, node)) for key, value in kwargs.items()]
+        keywords = [f"{key}={self.literal(value, node)}" for key, value in kwargs.items()]
         on_tensor = bool(node.args) and isinstance(node.args[0], Node)
         if on_tensor and node.target in _INFIX and len(args) == 2 and not kwargs:
             right = f"({args[1]})" if isinstance(node.args[1], Size) else args[1]
@@ -93,9 +83,8 @@ class Printer:
         if node.target is aten._to_copy.default and set(kwargs) - {"device"} == {"dtype"}:
             copy = ", copy=True" if val(node).dtype == val(node.args[0]).dtype else ""
             return f"{args[0]}.to({kwargs['dtype']}{copy})"
-        operators = "aten" if namespace == "aten" else _attribute("torch.ops", namespace)
-        path = _attribute(_attribute(operators, name), schema(node).overload_name or "default")
-        return f"{path}({', '.join([*args, *keywords])})"
+        path = f"{namespace}.{name}.{schema(node).overload_name or 'default'}"
+        return f"{'' if namespace == 'aten' else 'torch.ops.'}{path}({', '.join([*args, *keywords])})"
 
     def _kernel(self, name: str, launch: Launch, destinations: Mapping[str, str]) -> str:
         """Leading tensors by position, the rest by name unless the kernel's default says the same."""

@@ -14,7 +14,7 @@ from parcomp.ir.program import Program, Segment, Span, Value, dying_values, span
 _RESERVED = frozenset(
     (
         *keyword.kwlist,
-        *("abs", "bool", "complex", "float", "getattr", "int", "max", "min", "pow", "range", "round"),
+        *("abs", "bool", "complex", "float", "int", "max", "min", "pow", "range", "round"),
         *(
             "aten",
             "backward",

@@ -1,4 +1,4 @@
-"""Reads a memory budget: bytes, or text such as "38GiB"."""
+"""Sizes in bytes, to and from text such as "38GiB"."""
 
 import re
 from decimal import Decimal

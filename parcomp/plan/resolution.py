@@ -14,6 +14,7 @@ from parcomp.plan.fields import Plan
 
 # Microbatches for each rank of a pipeline, where nothing says more. A fifth of the call is then idle.
 _MICROBATCHES_A_RANK = 4
+_BY_SIZES, _GIVE_SIZES = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
 _Remedy = Callable[[int], str]  # how to get a world that is a multiple of so many ranks
 
 
@@ -46,8 +47,9 @@ def resolve(
     pp = _pp(plan, world, start)
     world //= pp  # From here on, the ranks of one place in the pipeline.
     tp = _tp(plan, world, tp_degrees(world, on_gpu, node), heads, more)
-    cp = _cp(plan, world, tp, more)
-    _check_ep(plan, world, tp, more)
+    cp = _beside_tp("cp", plan, world, tp, more)
+    _check_ep(plan)
+    _beside_tp("ep", plan, world, tp, more)
     _check_layer_counts(plan, layers)
     if on_gpu and not supports_bf16:
         _refuse_bf16(plan)
@@ -132,7 +134,7 @@ def _keep_gathered(plan: Plan, layers: int | None) -> int | Literal["auto"]:
 
 def _pp(plan: Plan, world: int, more: _Remedy) -> int:
     if not isinstance(plan.pp, int):
-        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
+        cause, otherwise = _BY_SIZES, _GIVE_SIZES
     elif world % plan.pp:
         cause, otherwise = f"does not divide the world size, {world}", more(plan.pp)
     elif plan.pp == 1 and (plan.interleave > 1 or plan.microbatches not in ("auto", 1)):
@@ -175,7 +177,7 @@ def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None, mo
     if isinstance(plan.tp, int) and plan.tp in works:
         return plan.tp
     if not isinstance(plan.tp, int):
-        cause, otherwise = "is chosen by the sizes of a call", ", or set seq_len, and batch or global_tokens"
+        cause, otherwise = _BY_SIZES, f", or {_GIVE_SIZES}"
     elif world % plan.tp:
         cause = f"does not divide {_world(plan, world)}"
         otherwise = f", or {more(plan.tp)}"
@@ -187,23 +189,24 @@ def _tp(plan: Plan, world: int, possible: tuple[int, ...], heads: int | None, mo
     raise PlanError(f"tp={plan.tp!r} {cause}. Use tp={_either(works)}{otherwise}.")
 
 
-def _cp(plan: Plan, world: int, tp: int, more: _Remedy) -> int:
-    works = divisors(world // tp)
-    if isinstance(plan.cp, int) and plan.cp in works:
-        return plan.cp
-    if isinstance(plan.cp, int):
+def _beside_tp(name: str, plan: Plan, world: int, tp: int, more: _Remedy) -> int:
+    """The degree `cp` or `ep`, which takes its ranks from those that `tp` leaves."""
+    degree, works = getattr(plan, name), divisors(world // tp)
+    if degree in works:
+        return int(degree)
+    if isinstance(degree, int):
         cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide {_world(plan, world)}"
-        otherwise = more(plan.cp * tp)
+        otherwise = more(degree * tp)
     else:
-        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
-    raise PlanError(f"cp={plan.cp!r} {cause}. Use cp={_either(works)}, or {otherwise}.")
+        cause, otherwise = _BY_SIZES, _GIVE_SIZES
+    raise PlanError(f"{name}={degree!r} {cause}. Use {name}={_either(works)}, or {otherwise}.")
 
 
 def _world(plan: Plan, ranks: int) -> str:
     return f"the world size{f' over pp={plan.pp}' * (plan.pp != 1)}, {ranks}"
 
 
-def _check_ep(plan: Plan, world: int, tp: int, more: _Remedy) -> None:
+def _check_ep(plan: Plan) -> None:
     if plan.ep == 1:
         return
     if isinstance(plan.ep, int) and plan.pp != 1:
@@ -213,14 +216,6 @@ def _check_ep(plan: Plan, world: int, tp: int, more: _Remedy) -> None:
             f"ep={plan.ep} needs parcomp's kernels, and kernels='torch' asks for plain operators. "
             "Use kernels='auto', or ep=1."
         )
-    if plan.ep in (works := divisors(world // tp)):
-        return
-    if isinstance(plan.ep, int):
-        cause = f"{f'times tp={tp} ' * (tp > 1)}does not divide the world size, {world}"
-        otherwise = more(plan.ep * tp)
-    else:
-        cause, otherwise = "is chosen by the sizes of a call", "set seq_len, and batch or global_tokens"
-    raise PlanError(f"ep={plan.ep!r} {cause}. Use ep={_either(works)}, or {otherwise}.")
 
 
 def call_ranks(plan: Plan) -> int:

@@ -9,8 +9,6 @@ from torch import nn
 from parcomp.errors import CheckpointError
 from parcomp.pretrained.deferred import Deferred
 
-_MOST_NAMED = 12
-
 
 @dataclass
 class Match:
@@ -62,6 +60,6 @@ def misfit(own: torch.Tensor, stored: torch.Tensor) -> str | None:
     return None
 
 
-def listed(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+def listed(names: Sequence[str], most: int = 12) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")

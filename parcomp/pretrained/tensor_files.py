@@ -9,8 +9,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from io import FileIO
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 import safetensors
 import torch
 
+from parcomp.atomic import new_file
 from parcomp.errors import CheckpointError
 from parcomp.pretrained.deferred import Deferred, Memo, Offsets, chunks, shifted, staging
 
@@ -43,8 +43,6 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
 _SAMPLE_BYTES = 4096
-# The page cache can hold hundreds of GB, and ranks that wait through one sync of all that would time out.
-SYNC_BYTES = 2**30
 
 
 class TensorFile:
@@ -100,28 +98,6 @@ class TensorFile:
             if not (count := file.readinto(memory)):
                 raise OSError("it ends too soon")
             memory = memory[count:]
-
-
-@contextmanager
-def new_file(path: Path) -> Iterator[Callable[[bytes | memoryview], int]]:
-    """Yields a function that appends bytes and returns where they start. In the end all is on the disk."""
-    with path.open("xb") as file:
-        synced = 0
-
-        def sync() -> None:
-            nonlocal synced
-            file.flush()
-            os.fsync(file.fileno())
-            synced = file.tell()
-
-        def append(data: bytes | memoryview) -> int:
-            if (start := file.tell()) - synced >= SYNC_BYTES:
-                sync()
-            file.write(data)
-            return start
-
-        yield append
-        sync()
 
 
 def header_bytes(header: Mapping[str, Any]) -> bytes:

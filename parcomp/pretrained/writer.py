@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from parcomp.errors import CheckpointError
+from parcomp.plan.budgets import is_size_text, size_in_bytes
 from parcomp.pretrained import adapter_files, conversions
 from parcomp.pretrained.deferred import Deferred, Offsets
 from parcomp.pretrained.folders import INDEX
@@ -23,8 +24,6 @@ from parcomp.trace.huggingface import pretrained_parts
 DEFAULT_SHARD_SIZE = "5GB"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in _DTYPES.values()}
-_UNITS = {"B": 1, **{f"{x}B": 1000**n for n, x in enumerate("KMGT", 1)}}
-_UNITS |= {f"{x}IB": 1024**n for n, x in enumerate("KMGT", 1)}
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,10 @@ def parse_dtype(dtype: object) -> torch.dtype | None:
 
 
 def parse_size(size: object) -> int:
-    parts = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([A-Z]*)", str(size).strip().upper())
-    if not parts or not (count := int(float(parts[1]) * _UNITS.get(parts[2] or "B", 0))):
+    text = "".join(str(size).split())
+    if not is_size_text(text := text + "B" * text[-1:].isdigit()):
         raise CheckpointError(f"max_shard_size={size!r} is no size. Pass bytes, or text such as '5GB'.")
-    return count
+    return size_in_bytes(text)
 
 
 def write_model(

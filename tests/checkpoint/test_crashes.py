@@ -134,7 +134,7 @@ def test_no_sync_has_so_much_to_write_that_waiting_ranks_would_give_up(tmp_path)
         sync(descriptor)
 
     model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(40)))
-    with mock.patch("parcomp.pretrained.tensor_files.SYNC_BYTES", 10_000), mock.patch("os.fsync", watched):
+    with mock.patch("parcomp.atomic.SYNC_BYTES", 10_000), mock.patch("os.fsync", watched):
         parcomp.save(tmp_path / "saved", {"model": model})
         export(Index(tmp_path / "saved"), "model", tmp_path / "out")
     for file in (*tmp_path.glob("saved/*/rank-*"), tmp_path / "out" / "model.safetensors"):

@@ -35,13 +35,14 @@ def test_no_help_and_no_plan_error_imports_torch(tmp_path):
         f"llama2-7b {tmp_path}/good.toml --shard 2 --cluster p6": "not a preset cluster",
         f"llama2-7b {tmp_path}/good.toml --nodes 1e6": "the limit is",
         f"llama2-7b {tmp_path}/good.toml --precision fp8": "fp8",
-        f"lama2-7b {tmp_path}/good.toml --tp 2": "nearest preset",
-        f"{tmp_path} {tmp_path}/good.toml --tp 2": "not valid JSON",
     }
     planned = "explain", "search", "diff --code", "code", f"graph -o {tmp_path}/a.dot", "verify", "rehearse"
     errors = {f"{command} {line}": cause for command in planned for line, cause in faults.items()}
     errors[f"diff --code llama2-7b {tmp_path}/typo.yaml"] = "nothing to compare"
     errors |= {
+        "graph lama2-7b -o a.dot": "nearest preset",
+        "verify lama2-7b": "nearest preset",
+        f"explain {tmp_path}": "not valid JSON",
         "search llama2-7b -o best.txt": "must end in",
         "graph llama2-7b -o a.svg": "must end in",
         "verify llama2-7b --shard 4 --ranks 2": "no multiple",

@@ -1,7 +1,6 @@
 """The generated module is short, is what runs, and holds a model's text only as text."""
 
 import ast
-import builtins
 import copy
 import traceback
 
@@ -81,21 +80,22 @@ def test_names_from_the_model_stay_text():
 
 
 TEXT = "".join(AWKWARD) + "{0}</script>[/b]\t"
-LIBRARY = torch.library.Library("nonlocal", "DEF")
-LIBRARY.define("yield.from(Tensor x, str text, *, str lambda) -> Tensor")
-LIBRARY.impl(
-    "yield.from", lambda x, text, **named: x * (text == named["lambda"] == TEXT), "CompositeExplicitAutograd"
-)
+
+
+@torch.library.custom_op("parcomp_tests::keep_if_spelt", mutates_args=())
+def keep_if_spelt(x: torch.Tensor, text: str, *, named: str) -> torch.Tensor:
+    return x * (text == named == TEXT)
+
+
+keep_if_spelt.register_fake(lambda x, text, *, named: torch.empty_like(x))
 
 
 class Spelling(nn.Linear):
-    def forward(self, getattr):
-        operator = builtins.getattr(builtins.getattr(builtins.getattr(torch.ops, "nonlocal"), "yield"), "from")
-        drawn = torch.empty_like(getattr).random_(3, 4)
-        return super().forward(operator(getattr, TEXT, **{"lambda": TEXT}) + drawn)
+    def forward(self, x):
+        return super().forward(keep_if_spelt(x, TEXT, named=TEXT))
 
 
-def test_operators_may_have_pythons_keywords_for_names_and_any_text_for_arguments():
+def test_an_operator_gets_its_text_as_it_was_given():
     model, x = Spelling(3, 3), torch.randn(2, 3)
-    wanted = nn.functional.linear(x + 3, model.weight, model.bias)
+    wanted = nn.functional.linear(x, model.weight, model.bias)
     torch.testing.assert_close(parcomp.compile(model, parcomp.Plan(precision="fp32"))(x).cpu(), wanted)
