@@ -32,9 +32,13 @@ class Draft:
         self.data = self.home / name
         self._new_parents = [parent for parent in path.parents if not parent.exists()]
         sweep(path)  # first, since what a killed save left may be what fills the disk
-        self.data.mkdir(parents=True)
         self._lock = contextlib.ExitStack()
-        self._lock.enter_context(_claim(self.data))
+        try:
+            self.data.mkdir(parents=True)
+            self._lock.enter_context(_claim(self.data))
+        except OSError:
+            self.close()
+            raise
 
     def commit(self, index_sha256: str, sizes: dict[str, int]) -> None:
         earlier = [manifest.saved_ns + 1 for _, manifest in checkpoints(self.path.parent)]

@@ -41,7 +41,7 @@ def verify(
         Device, typer.Option(help="Where the ranks run. Several can share a GPU.")
     ] = Device.AUTO,
     shrink: Annotated[bool, typer.Option(help="Check a small copy of a large config.")] = True,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that the ranks may take.")] = 600,
+    timeout: Annotated[int, typer.Option(min=1, max=10**9, help="Seconds that the ranks may take.")] = 600,
     trust: TrustFlag = False,
     as_json: JsonFlag = False,
 ) -> None:

@@ -1,5 +1,6 @@
 """Which checkpoint is the latest, and which ones `keep` deletes."""
 
+import errno
 import os
 import shutil
 from unittest import mock
@@ -92,6 +93,17 @@ def test_the_program_may_make_the_folder_while_a_save_is_writing(tmp_path):
         save(tmp_path, 1)
     assert parcomp.latest(tmp_path) == tmp_path / "step-1" and names(tmp_path) == ["step-1"]
     assert "notes" in names(tmp_path / "step-1")
+
+
+def test_a_disk_with_room_for_one_folder_is_left_as_it_was(tmp_path):
+    def mkdir(path, mode, make=os.mkdir):
+        if names(tmp_path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        make(path, mode)
+
+    with mock.patch("os.mkdir", mkdir), pytest.raises(CheckpointError, match="No space left"):
+        save(tmp_path, 1)
+    assert names(tmp_path) == []
 
 
 @pytest.mark.parametrize(
