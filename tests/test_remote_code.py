@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 from typer.testing import CliRunner
 
 import parcomp
+from examples.configured import causal_lm
 from parcomp.cli.app import app
 from parcomp.cli.models import resolve_model
 from tests.models import tiny, tiny_config
@@ -131,3 +132,9 @@ def test_an_example_runs_it_only_with_the_flag(remote, script, capsys):
     (remote / "own.py").write_text("raise SystemExit('it ran')")
     with pytest.raises(SystemExit, match="it ran"):
         run_example(script, remote, "--trust-remote-code")
+
+
+def test_the_examples_take_no_kernel_that_a_config_names(remote):
+    edit(remote, model_type="llama", attn_implementation="someone/kernel")
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert causal_lm(str(remote), False).config._attn_implementation == "sdpa"

@@ -161,7 +161,7 @@ def test_a_factorys_weights_are_never_made_unless_it_reads_them():
     [
         ("explain lama2-7b", "The nearest preset is llama2-7b"),
         ("explain llama2-7b --shard 64", "set nodes=8"),
-        ("explain llama2-7b --seq-len 4e18", "more than can be priced"),
+        ("explain llama2-7b --seq-len 4e17", "more than can be priced"),
         ("explain llama2-7b --cluster p6", "not a preset cluster"),
         ("explain llama2-7b --nodes 256 --seq-len 4k --global-tokens 4M", "With tp=2"),
         ("explain tests.verify.factories:no_example", "example"),

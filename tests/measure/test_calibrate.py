@@ -105,7 +105,7 @@ def test_the_file_holds_what_the_report_says_and_the_rest_of_the_preset(run, tmp
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("{}/c.txt", "ends in .toml"),
+        ("{}/c.txt", "must end in one of .toml"),
         ("{}/no/c.toml", "cannot be written"),
         ("{}/c.toml --cluster p6", "not a preset"),
     ],
