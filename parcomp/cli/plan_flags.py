@@ -114,8 +114,10 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     if name == "split":
         help = f"Takes {' | '.join(WAYS)}. May be repeated."
         return _parameter(name, Annotated[list[str] | None, option(flag, metavar="GLOB=VALUE", help=help)])
-    help = f"Takes {'a preset or a file' if name == 'cluster' else ALLOWED[name]}."
-    help += f" Default: {str(field.default).lower()}."
+    allowed = ALLOWED[name]
+    others = {"cluster": "a preset | a file", "memory": "a size", "host_memory": "a size"}
+    kinds = [*allowed.words, "a number" * (allowed.least is not None), others.get(name)]
+    help = f"Takes {' | '.join(filter(None, kinds))}. Default: {str(field.default).lower()}."
     return _parameter(name, Annotated[str | None, option(flag, metavar="VALUE", help=help)])
 
 
