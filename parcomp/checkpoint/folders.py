@@ -13,10 +13,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from parcomp.atomic import sync_folder
+from parcomp.atomic import new_file, sync_folder
 from parcomp.checkpoint.manifest import DATA, MANIFEST, Manifest, is_data_file, read_manifest
 from parcomp.errors import CheckpointError
-from parcomp.pretrained.tensor_files import new_file
 
 _HIDDEN = re.compile(r"\.(.+)\.parcomp-[0-9a-f]{32}\.partial")
 
@@ -33,9 +32,13 @@ class Draft:
         self.data = self.home / name
         self._new_parents = [parent for parent in path.parents if not parent.exists()]
         sweep(path)  # first, since what a killed save left may be what fills the disk
-        self.data.mkdir(parents=True)
         self._lock = contextlib.ExitStack()
-        self._lock.enter_context(_claim(self.data))
+        try:
+            self.data.mkdir(parents=True)
+            self._lock.enter_context(_claim(self.data))
+        except OSError:
+            self.close()
+            raise
 
     def commit(self, index_sha256: str, sizes: dict[str, int]) -> None:
         earlier = [manifest.saved_ns + 1 for _, manifest in checkpoints(self.path.parent)]
@@ -131,13 +134,18 @@ def _data_folders(path: Path) -> list[Path]:
     return [x for x in _inside(path) if DATA.fullmatch(x.name) and x.is_dir() and not x.is_symlink()]
 
 
+def _is_ours(file: Path) -> bool:
+    """A save that was killed may have left its manifest among its data."""
+    return is_data_file(file.name) or file.name == MANIFEST
+
+
 def _is_all_ours(data: Path) -> bool:
-    return all(is_data_file(file.name) for file in data.iterdir())
+    return all(map(_is_ours, data.iterdir()))
 
 
 def _remove_data(data: Path) -> None:
     for file in data.iterdir():
-        if is_data_file(file.name) or file.name == MANIFEST:
+        if _is_ours(file):
             file.unlink()
     data.rmdir()
 

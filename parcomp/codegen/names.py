@@ -97,8 +97,8 @@ class Scope:
 
 
 def comment(text: str) -> str:
-    """Text that cannot end the comment it is put in."""
-    return text.encode("unicode_escape").decode("ascii")
+    """Text that cannot end the comment it is put in, nor pass for a declaration of the file's encoding."""
+    return re.sub("(?<=coding)(?=[:=])", " ", text.encode("unicode_escape").decode("ascii"))
 
 
 def name_values(program: Program) -> dict[Value, str]:

@@ -64,7 +64,7 @@ class Awkward(nn.Module):
         return {name: x * i for i, name in enumerate(AWKWARD)}
 
 
-Awkward.__name__ = "Awkward\nraise SystemExit"
+Awkward.__name__ = "Awkward coding: none\nraise SystemExit"
 
 
 def test_names_from_the_model_stay_text():
@@ -76,4 +76,26 @@ def test_names_from_the_model_stay_text():
     for each in (model, unmodified):
         sum(each(**inputs).values()).sum().backward()
     compare_gradients(gradients(model), gradients(unmodified))
-    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(model.generated_code)))
+    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(model.generated_code.encode())))
+
+
+TEXT = "".join(AWKWARD) + "{0}</script>[/b]\t"
+
+
+@torch.library.custom_op("parcomp_tests::keep_if_spelt", mutates_args=())
+def keep_if_spelt(x: torch.Tensor, text: str, *, named: str) -> torch.Tensor:
+    return x * (text == named == TEXT)
+
+
+keep_if_spelt.register_fake(lambda x, text, *, named: torch.empty_like(x))
+
+
+class Spelling(nn.Linear):
+    def forward(self, x):
+        return super().forward(keep_if_spelt(x, TEXT, named=TEXT))
+
+
+def test_an_operator_gets_its_text_as_it_was_given():
+    model, x = Spelling(3, 3), torch.randn(2, 3)
+    wanted = nn.functional.linear(x, model.weight, model.bias)
+    torch.testing.assert_close(parcomp.compile(model, parcomp.Plan(precision="fp32"))(x).cpu(), wanted)
