@@ -16,6 +16,7 @@ from parcomp.passes.partition import attention_heads, pins
 from parcomp.passes.stages.microbatches import split_batch
 from parcomp.placement.stages import staged
 from parcomp.plan import Plan
+from parcomp.plan.fields import AXES
 from parcomp.plan.resolution import settled
 from parcomp.planner.advice import refusal
 from parcomp.planner.search import best
@@ -29,7 +30,7 @@ from parcomp.trace.signature import Call
 from parcomp.tracing import compiling
 
 _NUMBERS = (
-    *("shard", "tp", "cp", "ep", "pp", "microbatches"),
+    *("shard", *AXES, "microbatches"),
     *("keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate"),
 )
 # Where nothing says how long the sequences will be, stages are balanced for this length.
@@ -43,6 +44,7 @@ class Settling:
     def __init__(self, model: nn.Module, asked: Plan, example: Arguments | None, world: World) -> None:
         self._model, self._asked, self._example, self._world = model, asked, example, world
         self._machine = machine_at_hand(asked, world)
+        self._has_open_axes = any(getattr(asked, axis) == "auto" for axis in AXES)
         pins.check_names(model, asked.split or {})
         self._traced = trace_example(model, example, asked, self._machine, world.device)
         self._has_sizes = self._traced is not None and (example is not None or declares_sizes(asked))
@@ -62,7 +64,7 @@ class Settling:
         """CPU ranks with no budget and no cluster have only their degrees to choose."""
         asked, machine = self._asked, self._machine
         has_degrees = machine.world > 1 and asked.shard == "auto"
-        has_degrees = has_degrees or "auto" in (asked.tp, asked.cp, asked.ep, asked.pp)
+        has_degrees = has_degrees or self._has_open_axes
         return has_degrees or min(machine.budgets(asked)) < math.inf
 
     def hear_from_first_rank(self) -> None:
@@ -76,7 +78,7 @@ class Settling:
         plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
         if plan.collectives == "hierarchical":
             tiling(world.size, settled(plan.shard), settled(plan.tp), machine.node)
-        if "auto" in (self._asked.tp, self._asked.cp, self._asked.ep, self._asked.pp):
+        if self._has_open_axes:
             # Trying each degree has left its assumptions in rank 0's trace.
             chosen = replace(self._asked, tp=plan.tp, cp=plan.cp, ep=plan.ep, pp=plan.pp)
             traced = trace_example(model, self._example, chosen, machine, world.device)

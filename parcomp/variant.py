@@ -13,6 +13,7 @@ from parcomp.ir.program import Source, Trace
 from parcomp.ir.sizes import Domain
 from parcomp.passes.labels import Counter, label_counter
 from parcomp.plan import Plan
+from parcomp.plan.fields import AXES
 from parcomp.shortcuts import Shortcuts
 from parcomp.staged_executables import StagedExecutables
 from parcomp.target import Target
@@ -38,7 +39,7 @@ def title(model: nn.Module, call: Call, plan: Plan) -> str:
     """What generated code says that it is for."""
     shown = (
         "shard",
-        *(x for x in ("tp", "cp", "ep", "pp") if getattr(plan, x) != 1),
+        *(x for x in AXES if getattr(plan, x) != 1),
         "precision",
         "recompute",
         "kernels",

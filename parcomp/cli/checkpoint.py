@@ -8,6 +8,7 @@ import typer
 from parcomp.cli.exits import FAILED, stop
 from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.plan.budgets import spelled_size
+from parcomp.plan.fields import RARE_AXES
 
 CheckpointArgument = Annotated[
     Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a folder of them for its latest.")
@@ -97,7 +98,7 @@ def _facts(entry: dict[str, Any]) -> list[str]:
     if entry["kind"] == "module":
         facts += [f"{entry['parameters']:,} parameters", *(f"adapter {name}" for name in entry["adapters"])]
         facts += [f"{name}={entry['plan'][name]}" for name in ("shard", "tp", "precision") if entry["plan"]]
-        facts += [f"{x}={n}" for x in ("cp", "ep", "pp") if (n := (entry["plan"] or {}).get(x, 1)) != 1]
+        facts += [f"{x}={n}" for x in RARE_AXES if (n := (entry["plan"] or {}).get(x, 1)) != 1]
     elif entry["kind"] == "optimizer":
         facts.append(f"groups of {' and '.join(map(str, entry['groups']))} tensors")
     else:

@@ -13,6 +13,7 @@ from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.errors import ParcompError
 from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
+from parcomp.plan.fields import RARE_AXES
 
 if TYPE_CHECKING:
     from parcomp.measure.comparison import Comparison
@@ -82,7 +83,7 @@ def _with_values(name: str, trust: bool, inquiry: "Inquiry") -> "Inquiry":
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:
     predicted, measured, count = found.predicted, found.measured, len(found.measured.steps_s)
     say(f"{name} as rank 0 of {found.world}, on one {found.device}", style="bold")
-    shown = (*_SHOWN[:2], *(x for x in ("cp", "ep", "pp") if getattr(found.plan, x) != 1), *_SHOWN[2:])
+    shown = (*_SHOWN[:2], *(x for x in RARE_AXES if getattr(found.plan, x) != 1), *_SHOWN[2:])
     say(", ".join(f"{field}={getattr(found.plan, field)}" for field in shown))
     rows = [
         ("", "measured", "predicted", "error"),

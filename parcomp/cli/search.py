@@ -14,6 +14,7 @@ from parcomp.cli.plan_flags import Flags, PlanFile
 from parcomp.cli.studies import study_model
 from parcomp.cli.terminal import JsonFlag, quietly, say, say_json, say_page
 from parcomp.plan import Plan
+from parcomp.plan.fields import AXES
 from parcomp.plan.files import SUFFIXES, read_fields
 from parcomp.plan.sagemaker import translate
 
@@ -60,7 +61,7 @@ def _opened(flags: Flags, path: str | None) -> Plan:
     """The cluster is named, since `compile` would otherwise plan for whatever machine it finds."""
     plan = flags.over(path)
     given = {*flags.values, *(() if path is None else translate(read_fields(path)).fields)}
-    opened: dict[str, Any] = {name: "auto" for name in ("tp", "cp", "ep", "pp") if name not in given}
+    opened: dict[str, Any] = {name: "auto" for name in AXES if name not in given}
     return replace(plan, **opened, cluster=plan.cluster or "p4d")
 
 

@@ -11,6 +11,7 @@ from parcomp.cli.models import ModelArgument, TrustFlag, resolve_model
 from parcomp.cli.studies import check_early
 from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.plan import Plan, limits
+from parcomp.plan.fields import RARE_AXES
 from parcomp.plan.resolution import without_open_degrees
 from parcomp.verify.scale import OF_THE_JOB, fit_world
 
@@ -84,7 +85,7 @@ def verify(
 def print_report(report: "Report") -> None:
     ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
     where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
-    degrees = "shard", "tp", *(x for x in ("cp", "ep", "pp") if getattr(report.plan, x) != 1)
+    degrees = "shard", "tp", *(x for x in RARE_AXES if getattr(report.plan, x) != 1)
     shown = (*degrees, "precision", "reduce", "recompute", "offload", "collectives", "kernels")
     say(f"{report.architecture}, {report.parameters:,} parameters, {where}", style="bold")
     say(", ".join(f"{name}={getattr(report.plan, name)}" for name in shown))

@@ -14,6 +14,7 @@ from parcomp.cost.job import Job
 from parcomp.pictures import history
 from parcomp.pictures.stages import Box, Result, Snapshot
 from parcomp.pictures.words import layout_words, listing, source_line
+from parcomp.plan.fields import RARE_AXES
 from parcomp.plan.machine import Machine
 from parcomp.printable import printable
 
@@ -59,7 +60,7 @@ def _summary(estimate: Estimate) -> dict[str, Any]:
     fields = {
         name: getattr(plan, name)
         for name in _SHOWN_FIELDS
-        if name not in ("cp", "ep", "pp") or getattr(plan, name) != 1
+        if name not in RARE_AXES or getattr(plan, name) != 1
     }
     return {
         "hardware": f"{job.world} × {cluster.gpu}",

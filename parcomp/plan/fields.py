@@ -15,6 +15,10 @@ from parcomp.plan.pins import Pins
 from parcomp.plan.sagemaker import translate
 from parcomp.plan.values import ALLOWED, check_value, is_whole, meant
 
+# The degrees that split a model's computation. Reports name the last three only where a plan has them.
+AXES = ("tp", "cp", "ep", "pp")
+RARE_AXES = AXES[1:]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from parcomp.errors import PlanError
 from parcomp.plan import limits
-from parcomp.plan.fields import Plan
+from parcomp.plan.fields import AXES, Plan
 
 # Microbatches for each rank of a pipeline, where nothing says more. A fifth of the call is then idle.
 _MICROBATCHES_A_RANK = 4
@@ -88,7 +88,7 @@ def resolve(
 
 def without_open_degrees(plan: Plan) -> Plan:
     """With 1 for each degree that is left to the planner, so that the rest can be checked without a model."""
-    fixed: dict[str, Any] = {name: 1 for name in ("tp", "cp", "ep", "pp") if getattr(plan, name) == "auto"}
+    fixed: dict[str, Any] = {name: 1 for name in AXES if getattr(plan, name) == "auto"}
     fixed |= {"microbatches": "auto", "interleave": 1} if plan.pp == "auto" else {}
     return replace(plan, **fixed, global_tokens=None) if fixed else plan
 

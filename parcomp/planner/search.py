@@ -12,6 +12,7 @@ from parcomp.errors import PlanError
 from parcomp.ir.graph import packet
 from parcomp.ir.operators_context import ops
 from parcomp.plan import Plan
+from parcomp.plan.fields import AXES
 from parcomp.plan.resolution import divisors, settled
 from parcomp.planner.study import Outcome, Study
 from parcomp.runtime.nodes import tiling
@@ -149,7 +150,7 @@ def _is_past_the_best(axis: str, outcomes: Iterable[Outcome], degree: int) -> bo
 
 def _is_too_wide(axis: str, outcomes: list[Outcome], plan: Plan) -> bool:
     """The same, with the other degrees as they are."""
-    others = [name for name in ("tp", "cp", "ep", "pp") if name != axis]
+    others = [name for name in AXES if name != axis]
     alike = (x for x in outcomes if all(getattr(x.plan, name) == getattr(plan, name) for name in others))
     return _is_past_the_best(axis, alike, getattr(plan, axis))
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from parcomp.plan.budgets import spelled_size
+from parcomp.plan.fields import AXES, RARE_AXES
 from parcomp.report.activations import CHEAPEST
 from parcomp.report.data import Report
 from parcomp.report.page import Page, many, rate, seconds
 from parcomp.report.text import USUAL, choices, hardware, subject, verdict, write_advice, write_notes
 
-_COLUMNS = ("shard", "tp", "cp", "ep", "pp", "batch", "accumulate")
-_RARE = ("cp", "ep", "pp")  # shown only where a plan has them
+_COLUMNS = ("shard", *AXES, "batch", "accumulate")
 _TUNED = {"K": "keep_gathered", "P": "prefetch", "G": "gradient_buffers"}
 _LEGEND = {"R": "recomputes to fit", "O": "offloads activations", "H": "hierarchical collectives"} | _TUNED
 
@@ -23,7 +23,7 @@ def ranking_text(reports: Sequence[Report], found: int) -> str:
     else:
         page.heading("No plan fits. These come nearest")
     columns = [
-        name for name in _COLUMNS if name not in _RARE or any(getattr(x.plan, name) != 1 for x in reports)
+        name for name in _COLUMNS if name not in RARE_AXES or any(getattr(x.plan, name) != 1 for x in reports)
     ]
     rows = [("", *columns, "memory", "step", "tok/s/GPU", "MFU", "")]
     for place, x in enumerate(reports, 1):

@@ -131,7 +131,7 @@ SETTINGS = {
     "tensor-parallelism.md": [(32, plain_model), (1, nothing)],
     "trainer.md": [(8, dataset)],
     "training.md": [(8, micro_batches)],
-    "weights.md": [(16, nothing), (1, adapter_plan), (1, saved_adapter)],
+    "weights.md": [(8, nothing), (1, adapter_plan), (1, saved_adapter)],
 }
 IN_CI = ("cache.md", "checkpoints.md", "cost-model.md", "monitor.md")
 
