@@ -32,6 +32,8 @@ from parcomp.variant import build_variant
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_LONGEST_TIMEOUT = 366 * 24 * 3600
+
 
 def compile(
     model: Model,
@@ -40,6 +42,7 @@ def compile(
     example: Arguments | None = None,
     weights: str | os.PathLike[str] | None = None,
     seed: int | None = None,
+    timeout: float | None = None,
 ) -> Model:
     """Shards and compiles a model in place, and returns it. Every rank calls this.
 
@@ -47,11 +50,15 @@ def compile(
     Without one, another model is traced at its first call, and cannot have `tp`, `cp`, `ep` or `pp`.
     `weights` is a Hugging Face id or a folder of safetensors, of which each rank reads its own part. `seed`
     decides the other initial weights of a model built on `meta`; a model that holds weights starts from rank
-    0's. If this raises, the model is as it was.
+    0's. `timeout` is how many seconds a rank of this job waits for others before all fail, by default the
+    default process group's. If this raises, the model is as it was.
     """
-    world = join_world()
+    is_valid = timeout is None or (type(timeout) in (int, float) and 0 < timeout <= _LONGEST_TIMEOUT)
+    world = join_world(timeout if is_valid else None)
     start_triton(world.device)
     with together(world) as facts:
+        if not is_valid:
+            raise ParcompError(f"timeout is {timeout!r}. Pass a positive number of seconds, up to a year's.")
         check_arguments(model, plan, example, weights, seed)
         if plan and plan.kernels == "te":
             te.require(world.device)

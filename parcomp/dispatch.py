@@ -1,5 +1,6 @@
 """The `forward` of a compiled model: finds or compiles the program for a call, and runs it."""
 
+import functools
 import inspect
 import threading
 import warnings
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from parcomp.errors import ParcompError, PlanError
+from parcomp.executables import Run
 from parcomp.ir.program import Kind, Source
 from parcomp.plan import Plan
 from parcomp.runtime import collectives
@@ -19,7 +21,9 @@ from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.replays import Replays
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.shortage import Predicted
 from parcomp.runtime.staged_call import StagedExecutable, run_staged
+from parcomp.runtime.turns import before_turn, turn
 from parcomp.target import Target
 from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
@@ -73,6 +77,11 @@ def _check_writable(source: Source, tensors: Sequence[torch.Tensor]) -> None:
         )
 
 
+def _predicted(ran: Run, accumulate: int) -> Predicted:
+    memory = ran.executables.estimate(ran, accumulate).memory
+    return Predicted(memory.at_peak, memory.peak_at)
+
+
 class Dispatcher(Installed):
     def __init__(self, model: nn.Module, target: Target, shards: Shards) -> None:
         self._model, self._target, self._plan, self._shards = model, target, target.plan, shards
@@ -89,12 +98,16 @@ class Dispatcher(Installed):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _generating.locked():
             raise _busy()
+        with before_turn():
+            return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shards, model = self._shards, self._model
         call = Call.of(self.__signature__, args, kwargs)
         self._check_autocast()
         variant = self._variant(call)
         sizes = variant.domain.sizes(call.shapes)
-        has_gradients = any(pieces[0].parameter.grad is not None for pieces in shards.trained if pieces)
+        has_gradients = shards.has_gradients
         tensors = call.tensors
         if variant.shortcuts and (shortcut := variant.shortcuts.take(tensors, sizes, has_gradients)):
             variant, tensors, sizes, executable = shortcut
@@ -119,12 +132,14 @@ class Dispatcher(Installed):
         playback = self._replays.begin(
             (executable.forward, numbers), lambda: variant.executables.replayable(executable, sizes)
         )
+        ran = variant.executables.run_of(executable, sizes, playback is not None)
+        predict = functools.partial(_predicted, ran, max(self._plan.accumulate, 1 + has_gradients))
         if isinstance(executable, StagedExecutable):
-            results = run_staged(executable, shards, inputs, numbers)
+            results = run_staged(executable, shards, inputs, numbers, predict)
         else:
-            results = run(executable, shards, inputs, numbers, playback)
+            results = run(executable, shards, inputs, numbers, playback, predict)
         for watcher in self._watchers:
-            watcher.watch(call, variant.executables.run_of(executable, sizes, playback is not None), results)
+            watcher.watch(call, ran, results)
         outputs = iter(results)
         for i, source in written.items():
             if inputs[i] is not tensors[source.index]:
@@ -146,9 +161,11 @@ class Dispatcher(Installed):
             )
         world = self._shards.mesh.world
         total = torch.zeros((), dtype=torch.int64, device=world.device)
-        for batch in micro_batches:
-            total += self._count(batch)
-        collectives.all_reduce_sum(total, world.group)
+        with before_turn():
+            for batch in micro_batches:
+                total += self._count(batch)
+        with turn("num_items"):
+            collectives.all_reduce_sum(total, world.group)
         if total.item() == 0:
             warnings.warn("no rank has a labelled token in this batch, so its gradient is zero", stacklevel=2)
             total += world.size

@@ -4,21 +4,25 @@ import functools
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parcomp.errors import ParcompError
+from parcomp.runtime.sharded import ShardedTensor
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.turns import count_step
 
 # Parameters that compile has taken out of a model, and their names.
 _replaced = WeakIdKeyDictionary()
-_replicated: weakref.WeakSet[Shards] = weakref.WeakSet()
+_shards: weakref.WeakSet[Shards] = weakref.WeakSet()
+# Optimizers of compiled models, and whether each has a step that began and did not end.
+_stepping: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
@@ -28,8 +32,7 @@ def install(model: nn.Module, shards: Shards, replaced: Mapping[str, nn.Paramete
     _watch_optimizers_and_wrappers()
     _compiled.add(model)
     _replaced.update({parameter: name for name, parameter in replaced.items()})
-    if shards.mesh.replica_group is not None:
-        _replicated.add(shards)
+    _shards.add(shards)
     for name, parameter in shards.parameters.items():
         if parameter.requires_grad:
             torch.Tensor.register_hook(parameter, functools.partial(_refuse_gradient, name))
@@ -83,6 +86,7 @@ def _check_trainer(ranks: int) -> None:
 @functools.cache
 def _watch_optimizers_and_wrappers() -> None:
     register_optimizer_step_pre_hook(_check_step)
+    register_optimizer_step_post_hook(_end_step)
     register_module_module_registration_hook(_check_wrapper)
 
 
@@ -97,7 +101,11 @@ def _check_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
 
 
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    unsynced = {id(p) for shards in _replicated if shards.unsynced for p in shards.parameters.values()}
+    for shards in (x for x in _shards if x.is_spoilt):
+        if not set(map(id, shards.parameters.values())).isdisjoint(map(id, _parameters(optimizer))):
+            shards.check_gradients()
+    waiting = (x for x in _shards if x.unsynced and x.mesh.replica_group is not None)
+    unsynced = {id(p) for shards in waiting for p in shards.parameters.values()}
     for group in optimizer.param_groups if _replaced or unsynced else ():
         for parameter in group["params"]:
             if parameter in _replaced:
@@ -110,3 +118,43 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
                     "the last backward ran inside no_sync, so a step would give the replicas different "
                     "weights. Run the last micro-batch outside no_sync."
                 )
+    _begin_step(optimizer, has_closure=any(x is not None for x in (*args[1:], *kwargs.values())))
+
+
+def _begin_step(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+    """What a closure raises comes before any update, and leaves nothing half done."""
+    if _stepping.get(optimizer) and not _is_nested(optimizer):
+        raise ParcompError(
+            "this optimizer's last step raised, and may have updated only a part of its state and of the "
+            "weights. Load a checkpoint. If it ran out of memory, set the plan's optimizer_bytes to its "
+            "state's bytes for each parameter, and pass fused=True, which needs no temporaries."
+        )
+    if not has_closure and _changes_shards(optimizer):
+        if optimizer not in _stepping:
+            optimizer.register_load_state_dict_post_hook(_forget_step)
+        _stepping[optimizer] = True
+
+
+def _end_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    _forget_step(optimizer)
+    if _changes_shards(optimizer):
+        count_step()
+
+
+def _forget_step(optimizer: torch.optim.Optimizer) -> None:
+    if optimizer in _stepping:
+        _stepping[optimizer] = False
+
+
+def _is_nested(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass's step that calls its parent's passes the hooks twice."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(x.f_code.co_name == "step" and x.f_locals.get("self") is optimizer for x in frames)
+
+
+def _changes_shards(optimizer: torch.optim.Optimizer) -> bool:
+    return any(isinstance(p, ShardedTensor) and p.grad is not None for p in _parameters(optimizer))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -1,5 +1,6 @@
 """Every private torch name that parcomp imports, so that an upgrade breaks one module and one test."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ __all__ = [
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
+    "has_backend_failed",
     "is_profiling",
     "load_tracer",
     "make_fake_inputs",
@@ -39,6 +41,7 @@ __all__ = [
     "shape_config",
     "size_functions",
     "sympy_interp",
+    "timeout_of",
     "will_engine_execute",
 ]
 
@@ -58,6 +61,19 @@ def active_modes() -> list[str]:
 def allocator_settings() -> str:
     """Empty on torch 2.11, which cannot say."""
     return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def has_backend_failed(group: Any, device: torch.device) -> bool:
+    """Whether NCCL's watchdog has seen an error in a group, a minute after which it aborts the process."""
+    if device.type != "cuda" or "nccl" not in group.name():
+        return False
+    return group._get_backend(device).get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """None for a back end other than NCCL and gloo."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return min((x.options._timeout for x in backends if x.name() in ("nccl", "gloo")), default=None)
 
 
 def is_profiling() -> bool:

@@ -20,7 +20,8 @@ from parcomp.monitor.outputs import JsonLines, Location, Output, TensorBoard, Te
 from parcomp.monitor.record import Reading, Record, record_of
 from parcomp.runtime import collectives, waits
 from parcomp.runtime.agreement import together
-from parcomp.runtime.meeting import name_ranks
+from parcomp.runtime.journal import name_ranks
+from parcomp.runtime.turns import turn
 
 
 class Monitor:
@@ -98,7 +99,8 @@ class Monitor:
     def _meet(self) -> None:
         """A rank that is late only after a step's last collective shows in this one."""
         device = self._world.device
-        collectives.all_reduce_sum(torch.zeros(1, device=device), self._world.group)
+        with turn(f"the monitor's report of step {self._step}"):
+            collectives.all_reduce_sum(torch.zeros(1, device=device), self._world.group)
         if device.type == "cuda":
             # Not the whole device, which may be copying a checkpoint in the background.
             torch.cuda.current_stream(device).synchronize()

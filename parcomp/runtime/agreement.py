@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from parcomp.errors import CheckpointError, ParcompError, PlanError
+from parcomp.runtime import collectives
+from parcomp.runtime.turns import turn
 
 if TYPE_CHECKING:
     from parcomp.runtime.mesh import World
@@ -30,9 +32,9 @@ def together(world: World, remedy: str = _SAME_ARGUMENTS, call: str = "compile")
     try:
         yield facts
     except Exception as error:
-        _exchange(world, {_FAILURE: f"{type(error).__name__}: {error}"})
+        _exchange(world, call, {_FAILURE: f"{type(error).__name__}: {error}"})
         raise
-    everyone = _exchange(world, facts)
+    everyone = _exchange(world, call, facts)
     for rank, theirs in enumerate(everyone):
         if _FAILURE in theirs:
             kind = _KINDS.get(theirs[_FAILURE].partition(":")[0], ParcompError)
@@ -46,17 +48,18 @@ def together(world: World, remedy: str = _SAME_ARGUMENTS, call: str = "compile")
                 )
 
 
-def _exchange(world: World, facts: dict[str, str]) -> list[dict[str, str]]:
+def _exchange(world: World, call: str, facts: dict[str, str]) -> list[dict[str, str]]:
     """Every rank's facts, or nothing where their hashes are all equal."""
     if world.group is None:
         return []
     digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7])
-    extremes = torch.tensor([digest, -digest], device=world.device)
-    dist.all_reduce(extremes, op=dist.ReduceOp.MAX)
-    if extremes.sum().item() == 0:
-        return []
-    everyone: list[dict[str, str]] = [{}] * world.size
-    dist.all_gather_object(everyone, facts)
+    with turn(call):
+        extremes = torch.tensor([digest, -digest], device=world.device)
+        collectives.all_reduce_max(extremes, world.group)
+        if extremes.sum().item() == 0:
+            return []
+        everyone: list[dict[str, str]] = [{}] * world.size
+        dist.all_gather_object(everyone, facts)
     return everyone
 
 

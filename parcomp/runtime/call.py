@@ -12,13 +12,16 @@ from parcomp.errors import ParcompError
 from parcomp.runtime.context import Context
 from parcomp.runtime.draws import mix, shared_draws
 from parcomp.runtime.exchange import Channel, Exchange
-from parcomp.runtime.experts import Experts, check_in_step
+from parcomp.runtime.experts import Experts, check_exchanges
 from parcomp.runtime.gradients import Gradients
 from parcomp.runtime.offload import Offload
+from parcomp.runtime.passes import backward_pass, forward_pass
 from parcomp.runtime.profiling import with_spans
 from parcomp.runtime.recording import Playback
 from parcomp.runtime.sameness import Comparison, Shared
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.shortage import Prediction
+from parcomp.runtime.turns import about, before_turn
 from parcomp.runtime.weights import Weights
 from parcomp.torch_private import is_profiling, will_engine_execute
 
@@ -56,18 +59,21 @@ def run(
     shards: Shards,
     inputs: Sequence[torch.Tensor],
     sizes: Sequence[int],
-    playback: Playback | None = None,
+    playback: Playback | None,
+    predict: Prediction,
 ) -> Sequence[torch.Tensor]:
-    if shards.mesh.ep > 1:
-        check_in_step(shards.mesh, program.expert_exchanges)
-        shards.calls += 1
-    if program.backward is None:
-        with torch.no_grad():
-            return _forward(program, shards, Weights(shards), _host(program, shards), inputs, sizes)[0]
-    # The parameters are passed only so that torch.autograd.grad comes here to be refused.
-    trained = [piece.parameter for pieces in shards.trained for piece in pieces]
-    anchor = torch.empty(0, device=shards.device, requires_grad=True)
-    return _Call.apply((program, shards, sizes, len(inputs), playback), anchor, *inputs, *trained)
+    with forward_pass(shards, predict):
+        if shards.mesh.ep > 1:
+            check_exchanges(shards.mesh, program.expert_exchanges)
+        if program.backward is None:
+            with torch.no_grad():
+                host = host_of(shards, program.offloads)
+                return _forward(program, shards, Weights(shards), host, inputs, sizes)[0]
+        # The parameters are passed only so that torch.autograd.grad comes here to be refused.
+        trained = [piece.parameter for pieces in shards.trained for piece in pieces]
+        anchor = torch.empty(0, device=shards.device, requires_grad=True)
+        call = program, shards, sizes, len(inputs), playback, predict
+        return _Call.apply(call, anchor, *inputs, *trained)
 
 
 @contextmanager
@@ -91,9 +97,9 @@ def channels(shards: Shards) -> list[Channel]:
     ]
 
 
-def _host(program: Executable, shards: Shards) -> list[Offload]:
+def host_of(shards: Shards, offloads: bool) -> list[Offload]:
     """What generated code takes as `host`, if it does."""
-    return [Offload(shards.host_blocks, shards.host_stream, shards.device)] if program.offloads else []
+    return [Offload(shards.host_blocks, shards.host_stream, shards.device)] if offloads else []
 
 
 @contextmanager
@@ -114,7 +120,9 @@ def agree(shared: Shared | None, shards: Shards, inputs: Sequence[torch.Tensor])
     if shared is None:
         return shards.draw
     given = {name: inputs[index] for index, name in shared.arguments.items()}
-    seed = Comparison(shards.mesh, shared, given, shards.draw() if shared.draws else 0).finish(
+    with about("the inputs' fingerprints"):
+        comparison = Comparison(shards.mesh, shared, given, shards.draw() if shared.draws else 0)
+    seed = comparison.finish(
         "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
         "model.data_rank and not by the process's rank."
     )
@@ -171,9 +179,9 @@ def weight_versions_of(shards: Shards) -> list[int]:
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
-        program, shards, sizes, count, playback = call
+        program, shards, sizes, count, playback, ctx.predict = call
         ctx.call, ctx.number = (program, shards, sizes), shards.calls
-        weights, host = Weights(shards, playback and playback.recording), _host(program, shards)
+        weights, host = Weights(shards, playback and playback.recording), host_of(shards, program.offloads)
         outputs, saved = _forward(program, shards, weights, host, tensors[1 : 1 + count], sizes, playback)
         ctx.pending = playback, weights, host, saved, versions_of(saved), weight_versions_of(shards)
         ctx.types = [(output.shape, output.dtype) for output in outputs]
@@ -181,14 +189,22 @@ class _Call(torch.autograd.Function):
         ctx.mark_non_differentiable(
             *(o for o, d in zip(outputs, program.differentiable, strict=True) if not d)
         )
+        shards.live_calls.add(ctx)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Any:
+        shards = ctx.call[1]
+        with before_turn():
+            check_backward(ctx, shards)
+        with backward_pass(shards, ctx) as begin_writing:
+            return _Call._backward(ctx, upstream, begin_writing)
+
+    @staticmethod
+    def _backward(
+        ctx: Any, upstream: Sequence[torch.Tensor | None], begin_writing: Callable[[], None]
+    ) -> Any:
         program, shards, sizes = ctx.call
-        check_backward(ctx, shards)
-        if shards.mesh.ep > 1:
-            check_in_step(shards.mesh, program.expert_exchanges, backward_of=ctx.number)
         playback, weights, host, saved, _, _ = ctx.pending
         ctx.pending = None
 
@@ -201,10 +217,12 @@ class _Call(torch.autograd.Function):
             for grad, (shape, dtype), wanted in zip(upstream, ctx.types, program.differentiable, strict=True)
             if wanted
         ]
-        grads, groups = Gradients(shards, parameters, playback and playback.recording), channels(shards)
         with closing(host, is_last=True), running(shards):
+            begin_writing()
+            grads, groups = Gradients(shards, parameters, playback and playback.recording), channels(shards)
             sent = {f"the gradient of output {i}": x for i, x in enumerate(upstream) if x is not None}
-            comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
+            with about("the outputs' gradients' fingerprints"):
+                comparison = program.shared and Comparison(shards.mesh, program.shared, sent)
             arguments = weights, *host, *groups, grads, saved, *cotangents, *sizes
             input_grads = drive(backward, program.backward_spans, playback, *arguments)
         shards.unsynced = not shards.syncing
@@ -229,6 +247,7 @@ def check_backward(ctx: Any, shards: Shards) -> None:
             "torch.autograd.grad and backward(inputs=...) cannot pass through a compiled model, which "
             "reduces gradients straight into .grad. Call backward() and read .grad."
         )
+    shards.check_gradients()
     *_, saved, versions, weight_versions = ctx.pending
     if weight_versions_of(shards) != weight_versions:
         raise ParcompError(

@@ -4,10 +4,12 @@ Each runs on the current stream. A group of None is this rank alone.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from parcomp.runtime import watchdog
 from parcomp.runtime.waits import timed
 
 Group = dist.ProcessGroup | None
@@ -20,13 +22,13 @@ _VISITING_BYTES = 2**25
 def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `whole` with every rank's part. `part` may be this rank's slice of `whole`."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    gather(whole, part, group=group)
+    _issue("all-gather", group, gather, whole, part)
 
 
 @timed
 def all_to_all(received: torch.Tensor, sent: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Sends each rank its equal slice of `sent`, and fills `received` with theirs."""
-    dist.all_to_all_single(received, sent, group=group)
+    _issue("all-to-all", group, dist.all_to_all_single, received, sent)
 
 
 @timed
@@ -38,14 +40,14 @@ def all_to_all_uneven(
     group: dist.ProcessGroup,
 ) -> None:
     """The same with so many rows from each rank, and for each. Any of those may be none."""
-    dist.all_to_all_single(received, sent, incoming, outgoing, group=group)
+    _issue("all-to-all", group, dist.all_to_all_single, received, sent, incoming, outgoing)
 
 
 @timed
 def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Fills `part` with this rank's slice of the mean of `whole`. `part` may be that slice of `whole`."""
     if _averages(group):
-        _reduce_scatter()(part, whole, op=dist.ReduceOp.AVG, group=group)
+        _issue("reduce-scatter", group, _reduce_scatter(), part, whole, op=dist.ReduceOp.AVG)
     else:
         total = torch.empty_like(part)
         reduce_scatter_sum(total, whole, group)
@@ -54,39 +56,39 @@ def reduce_scatter_mean(part: torch.Tensor, whole: torch.Tensor, group: dist.Pro
 
 @timed
 def reduce_scatter_sum(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup) -> None:
-    _reduce_scatter()(part, whole, group=group)
+    _issue("reduce-scatter", group, _reduce_scatter(), part, whole)
 
 
 @timed
 def all_reduce_mean(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
     if _averages(group):
-        dist.all_reduce(tensor, op=dist.ReduceOp.AVG, group=group)
+        _issue("all-reduce", group, dist.all_reduce, tensor, op=dist.ReduceOp.AVG)
     else:
-        dist.all_reduce(tensor, group=group)
+        _issue("all-reduce", group, dist.all_reduce, tensor)
         tensor.div_(group.size())
 
 
 @timed
 def all_reduce_sum(tensor: torch.Tensor, group: Group) -> None:
     if group is not None:
-        dist.all_reduce(tensor, group=group)
+        _issue("all-reduce", group, dist.all_reduce, tensor)
 
 
 @timed
 def all_reduce_max(tensor: torch.Tensor, group: Group) -> None:
     if group is not None:
-        dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=group)
+        _issue("all-reduce", group, dist.all_reduce, tensor, op=dist.ReduceOp.MAX)
 
 
 @timed
 def all_reduce_sum_on(device: torch.device | None, flat: torch.Tensor, group: dist.ProcessGroup) -> None:
     """Of a tensor that may be on the host, where NCCL cannot reach it. It visits `device` in parts."""
     if device in (None, flat.device):
-        dist.all_reduce(flat, group=group)
+        _issue("all-reduce", group, dist.all_reduce, flat)
         return
     for part in flat.split(_VISITING_BYTES // flat.itemsize):
         visitor = part.to(device)
-        dist.all_reduce(visitor, group=group)
+        _issue("all-reduce", group, dist.all_reduce, visitor)
         part.copy_(visitor)
         del visitor
 
@@ -94,7 +96,7 @@ def all_reduce_sum_on(device: torch.device | None, flat: torch.Tensor, group: di
 @timed
 def broadcast_from_first(tensor: torch.Tensor, group: Group, first: int = 0) -> None:
     if group is not None:
-        dist.broadcast(_as_bytes(tensor), group=group, group_src=first)
+        _issue("broadcast", group, dist.broadcast, _as_bytes(tensor), group_src=first)
 
 
 @timed
@@ -106,8 +108,36 @@ def send_and_receive(sent: Sequence[Parcel], received: Sequence[Parcel], group: 
         for peer, tensor in parcels
         if tensor.numel()
     ]
-    for work in dist.batch_isend_irecv(operations) if operations else ():
-        work.wait()
+
+    def exchange(group: dist.ProcessGroup) -> None:
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+
+    if operations:
+        _issue("exchange", group, exchange, peers=sorted({operation.peer for operation in operations}))
+
+
+def _issue(
+    kind: str,
+    group: dist.ProcessGroup,
+    call: Callable[..., object],
+    *args: Any,
+    peers: Sequence[int] | None = None,
+    **options: Any,
+) -> None:
+    """With an entry in the journal, for the watchdog."""
+    if (dog := watchdog.current()) is None:
+        call(*args, group=group, **options)
+        return
+    if dog.has_failed:
+        dog.check()
+    entry = dog.journal.open(kind, group, peers)
+    try:
+        call(*args, group=group, **options)
+    except RuntimeError as error:
+        raise dog.lost(entry, error) from error
+    finally:
+        dog.journal.close(entry)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

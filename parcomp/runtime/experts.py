@@ -67,24 +67,12 @@ class Experts(Channel):
         return result
 
 
-def check_in_step(mesh: Mesh, exchanges: int, backward_of: int | None = None) -> None:
-    """Comes first in each pass, and raises on every rank unless all would make the same exchanges in it.
-
-    `exchanges` is their digest, and `backward_of` the number of the call whose backward this is.
-    """
-    numbers = -1 if backward_of is None else backward_of, mix(exchanges) % 2**62
-    found = torch.empty(4, dtype=torch.int64, device=mesh.world.device)
-    for place, number in zip(found, (*numbers, *(-n for n in numbers)), strict=True):
-        place.fill_(number)  # A copy from the host would wait for the device.
+def check_exchanges(mesh: Mesh, exchanges: int) -> None:
+    """Comes first in each call, and raises on every rank unless all have the same digest of exchanges."""
+    found = torch.arange(1, -2, -2, device=mesh.world.device).mul_(mix(exchanges))
     collectives.all_reduce_max(found, mesh.world.group)
     with waits.waiting():
-        last, highest, first, lowest = found.tolist()
-    if last != -first:
-        doing = "calling the model" if backward_of is None else f"in the backward of call {backward_of}"
-        raise ParcompError(
-            f"under ep={mesh.ep} all ranks run each pass together, and they are in different ones: rank "
-            f"{mesh.world.rank} is {doing}. Make calls and their backward passes in one order on all ranks."
-        )
+        highest, lowest = found.tolist()
     if highest != -lowest:
         raise ParcompError(
             f"under ep={mesh.ep} all ranks must send tokens to the same layers of experts, and take "

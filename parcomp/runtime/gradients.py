@@ -14,6 +14,7 @@ from parcomp.runtime.recording import Recording
 from parcomp.runtime.routes import Section
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.runtime.shards import Piece, Shards
+from parcomp.runtime.turns import about
 
 _VOTES = "votes"
 
@@ -31,7 +32,7 @@ class Gradients:
         else:
             self._votes = torch.tensor([float(n in reached) for n in self._names], device=shards.device)
         if self._names and shards.mesh.world.group is not None:
-            with shards.reduce_stream.task(_VOTES):
+            with shards.reduce_stream.task(_VOTES), about("which parameters have a gradient"):
                 collectives.all_reduce_sum(self._votes, shards.mesh.world.group)
         if shards.mesh.tp > 1:
             copies.count_once(self._with_copies(), shards.mesh.tp_rank)
@@ -81,7 +82,8 @@ class Gradients:
             group = mesh.tie_groups[holders[unit]]
             assert group is not None
             for local in filter(torch.numel, self._locals(unit)):
-                collectives.all_reduce_sum_on(shards.device, local, group)
+                with about(f"the tied gradient of {shards.storage.units[unit].name}"):
+                    collectives.all_reduce_sum_on(shards.device, local, group)
 
     def reduce(self, unit: int) -> None:
         """Starts averaging a unit's gradient over the data ranks, and adding it to `.grad`."""
@@ -107,7 +109,8 @@ class Gradients:
         totals = [local for _, local in old]
         addends = [mean[piece.start - first : piece.stop - first] for piece, _ in old]
 
-        with shards.reduce_stream.task(unit), span("reduce", shards.storage.units[unit].name):
+        name = shards.storage.units[unit].name
+        with shards.reduce_stream.task(unit), span("reduce", name), about(f"the gradient of {name}"):
             route.reduce(mean, whole)
             replicas = route.replicas if shards.syncing else None
             # What earlier passes have averaged is equal on all replicas, so averaging it again keeps it.
@@ -138,7 +141,8 @@ class Gradients:
         assert mesh.tp_group is not None
         if self._shards.on_host:
             self._shards.reduce_stream.synchronize()
-        copies.sum_addends(self._with_copies(), mesh.tp_rank, mesh.tp_group, mesh.world.device)
+        with about("the gradients that several tp ranks hold"):
+            copies.sum_addends(self._with_copies(), mesh.tp_rank, mesh.tp_group, mesh.world.device)
 
     def _with_copies(self) -> list[copies.Gradient]:
         pieces = (piece for pieces in self._shards.trained for piece in pieces if piece.copied)

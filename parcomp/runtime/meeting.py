@@ -5,48 +5,66 @@ So a thread may do it while training goes on, and a rank that never comes is nam
 
 import contextlib
 import json
+import math
 import os
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from parcomp.errors import ParcompError
+from parcomp.runtime import watchdog
+from parcomp.runtime.journal import name_ranks
+from parcomp.torch_private import timeout_of
 
-# Seconds. The long wait is NCCL's own default. The short one is for `if rank == 0: save(...)`.
+# Seconds. The long wait is NCCL's own default. After the short one, rank 0 asks where the absent are.
 LONG_WAIT, SHORT_WAIT = 600.0, 30.0
 _OPEN, _CLOSED = "parcomp/meeting", "closed"
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    """As "rank 1" or "ranks 1-7, 9"."""
-    known = set(ranks)
-    firsts, lasts = ([r for r in ranks if r + step not in known] for step in (-1, 1))
-    runs = [f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs[:16])}{', ...' * (len(runs) > 16)}"
+def job_timeout() -> float:
+    """Seconds that a rank waits for others: compile's `timeout`, or else the default process group's."""
+    if (dog := watchdog.current()) is not None:
+        return dog.timeout
+    own = timeout_of(dist.group.WORLD) if dist.is_initialized() else None
+    return LONG_WAIT if own is None else own.total_seconds()
 
 
 class Meeting:
     """One `call` that all ranks make. Whatever goes wrong on any of them is an `error` on all."""
 
-    def __init__(self, call: str, error: type[ParcompError], timeout: float | None = None) -> None:
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self._call, self._error, self._timeout = call, error, timeout
-        self._store: Any = dist.group.WORLD.get_group_store() if self.size > 1 else None  # type: ignore[union-attr]
+    def __init__(
+        self,
+        call: str,
+        error: type[ParcompError],
+        timeout: float | None = None,
+        venue: tuple[dist.Store, int, int] | None = None,
+    ) -> None:
+        """`venue` is a store, this rank and the number of ranks, where there is no process group yet."""
+        self._store: Any
+        if venue is None and (world := dist.group.WORLD) is not None and world.size() > 1:
+            venue = world.get_group_store(), world.rank(), world.size()
+        self._store, self.rank, self.size = venue or (None, 0, 1)
+        self._call, self._error, self._patience = call, error, timeout or job_timeout()
+        self._dog = watchdog.current()
         self._name, self._steps, self._last_beat, self._all_here = "", 0, 0.0, False
 
     def take_roll(self, prompt: bool = False) -> None:
-        """Waits for every rank. With `prompt`, not long where rank 0 alone has come."""
+        """Waits for every rank, unless one cannot come.
+
+        With `prompt`, that includes all others being in a barrier, as after `if rank == 0: save(...)`.
+        """
         if self.size == 1:
             return
+        self._check_job()
         with self._reaching_the_store():
             if self.rank == 0:
                 # A fresh name, since the store may outlive a job that was killed in a meeting.
-                self._store.set(_OPEN, f"{uuid.uuid4().hex} {self._call}")
-            verdict = self._wait_for_all(prompt and self._timeout is None)
+                self._store.set(_OPEN, f"{uuid.uuid4().hex} {self._purpose}")
+            verdict = self._wait_for_all(prompt)
         if verdict != "all":
             raise self._error(verdict)
         self._all_here = True
@@ -106,8 +124,21 @@ class Meeting:
                     return
 
     @property
-    def _patience(self) -> float:
-        return self._timeout or LONG_WAIT
+    def name(self) -> str:
+        """Once the roll is taken, one that no other meeting has had."""
+        return self._name
+
+    @property
+    def _purpose(self) -> str:
+        steps = self._dog.journal.steps if self._dog else 0
+        return f"{self._call} after {steps} optimizer step{'s' * (steps != 1)}"
+
+    def _check_job(self) -> None:
+        try:
+            if self._dog is not None:
+                self._dog.check()
+        except ParcompError as failure:
+            raise self._error(f"{self._call} needs every rank, and {failure}") from None
 
     def _key(self, key: str | int) -> str:
         return f"{self._name}/{self._steps}/{key}"
@@ -123,43 +154,63 @@ class Meeting:
         return [rank for rank in range(self.size) if not self._store.check([self._key(rank)])]
 
     def _wait_for_all(self, prompt: bool) -> str:
-        store, warned = self._store, False
+        store, ask_at = self._store, 1
         for waited in self._polls():
             if self._name and store.check([self._key("verdict")]):
                 break
+            if self._dog is not None and self._dog.has_failed:
+                self._check_job()
             opened = store.compare_set(_OPEN, "", _CLOSED).decode()
             if opened != _CLOSED and self._name != f"{_OPEN}/{opened}":
                 self._name = f"{_OPEN}/{opened}"
-                if opened.partition(" ")[2] != self._call:
+                if opened.partition(" ")[2] != self._purpose:
                     # For rank 0 to judge, since this may be the meeting of a job that was killed.
-                    store.set(self._key("stranger"), f"rank {self.rank} called {self._call}")
+                    store.set(self._key("stranger"), f"rank {self.rank} called {self._purpose}")
                 store.set(self._key(self.rank), "here")
                 store.add(self._key("count"), 1)
             here = store.add(self._key("count"), 0) if self.rank == 0 else 0
-            is_late = self.rank == 0 and waited > SHORT_WAIT
             if here == self.size and store.check([self._key("stranger")]):
+                ours, theirs = self._purpose, store.get(self._key("stranger")).decode()
+                if f"called {self._call} after" not in theirs:
+                    ours, theirs = self._call, theirs.partition(" after ")[0]
                 self._end_roll(
-                    f"rank 0 called {self._call} while {store.get(self._key('stranger')).decode()}. Every "
-                    "rank must make each of these calls, in one order."
+                    f"rank 0 called {ours} while {theirs}. Every rank must make each of these calls, in one "
+                    "order."
                 )
             elif here == self.size:
                 self._end_roll("all")
-            elif waited > self._patience or (is_late and prompt and here == 1):
+            elif waited > self._patience:
                 if absent := self._absent() if self._name else [0]:
-                    verdict = (
-                        f"{name_ranks(absent)} did not call {self._call} within {waited:.0f} s. Every rank "
-                        "must call it, since each holds a part of the state. If they are only slow, pass a "
-                        "longer timeout."
-                    )
+                    verdict = f"{self._missing(absent, waited)} If they are only slow, pass a longer timeout."
                     if not self._name:
                         return verdict
-                    self._end_roll(verdict)
+                    self._end_roll(verdict + (self._ask_after(absent, prompt)[0] if self.rank == 0 else ""))
                 elif waited > 2 * self._patience:
                     self._end_roll(f"rank 0 stopped answering in {self._call}.")
-            elif is_late and not warned:
-                warned = True
-                warnings.warn(f"{self._call} is waiting for {name_ranks(self._absent())}", stacklevel=4)
+            elif self.rank == 0 and waited > ask_at * SHORT_WAIT and (absent := self._absent()):
+                places, is_hopeless = self._ask_after(absent, prompt)
+                if is_hopeless and self._absent() == absent:
+                    self._end_roll(self._missing(absent, waited) + places)
+                elif ask_at == 1:
+                    warnings.warn(f"{self._call} is waiting for {name_ranks(absent)}{places}", stacklevel=4)
+                ask_at *= 2
         return store.get(self._key("verdict")).decode()
+
+    def _missing(self, absent: list[int], waited: float) -> str:
+        return (
+            f"{name_ranks(absent)} did not call {self._call} within {waited:.0f} s. Every rank must call it, "
+            "since each holds a part of the state."
+        )
+
+    def _ask_after(self, absent: list[int], prompt: bool) -> tuple[str, bool]:
+        """Where the ranks are, and whether an absent one has exited, or waits in turn for this one."""
+        if self._dog is None:
+            return "", False
+        places = self._dog.ask_around(f"absent/{uuid.uuid4().hex}")
+        found = [places[rank] for rank in absent if rank in places]
+        is_hopeless = any(x.is_gone or x.turn > self._dog.journal.latest.number for x in found)
+        in_barrier = len(found) == self.size - 1 and all(x.is_in_torch for x in found)
+        return f"\n{self._dog.table(places)}", is_hopeless or (prompt and in_barrier)
 
     def _end_roll(self, verdict: str) -> None:
         # In this order, so that no rank ever joins a meeting that is over.
@@ -168,17 +219,27 @@ class Meeting:
 
     def _wait(self, is_done: Callable[[], bool]) -> bool:
         """Gives up, and posts that as the verdict, once no rank has made progress for too long."""
-        beats, since = None, 0.0
+        beats, since, look_at = None, 0.0, 1.0
         for waited in self._polls():
             if is_done():
                 return True
-            if waited - since > self._patience / 8:
+            # A save that is under way may yet be finished, whatever has ended the job.
+            patience = min(self._patience, SHORT_WAIT if self._dog and self._dog.has_failed else math.inf)
+            if waited - since > patience / 8:
                 if (now := self._store.add(f"{self._name}/beats", 0)) != beats:
                     beats, since = now, waited
-                elif waited - since > self._patience:
+                elif waited - since > patience:
                     break
+            if waited > look_at and self._dog is not None:
+                look_at, gone = waited + 1, self._dog.gone()
+                if (
+                    left := [x for x in gone if x == 0 or not self._store.check([self._key(x)])]
+                ) and not is_done():
+                    failure = f"rank {left[0]} {gone[left[0]].text} during {self._call}."
+                    self._post({"failure": failure, "silent": True})
+                    return False
         silent = name_ranks(self._absent() or [0])
-        failure = f"{silent} made no progress in {self._call} for {self._patience:.0f} s"
+        failure = f"{silent} made no progress in {self._call} for {patience:.0f} s"
         self._post({"failure": f"{failure}: a process has died, or its file system hangs.", "silent": True})
         return False
 

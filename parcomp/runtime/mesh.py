@@ -15,6 +15,8 @@ from parcomp.plan import Plan
 from parcomp.plan.resolution import settled
 from parcomp.runtime.agreement import together
 from parcomp.runtime.collectives import Group, all_reduce_sum
+from parcomp.runtime.joining import backstop, start_group, watch
+from parcomp.runtime.meeting import job_timeout
 from parcomp.runtime.nodes import Tiling, node_size, tiling
 
 CONTEXT = "parcomp_context"  # describes the groups that share a call, beyond tp
@@ -115,17 +117,18 @@ class Mesh:
         return self.world.rank // self.tp % self.shard
 
 
-def join_world() -> World:
-    """Joins the default process group, or starts it from torchrun's variables."""
+def join_world(timeout: float | None = None) -> World:
+    """Joins the default process group, or starts it from torchrun's variables. Every rank calls this."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        on_gpu = torch.cuda.is_available()
-        dist.init_process_group("nccl" if on_gpu else "gloo", device_id=_take_gpu() if on_gpu else None)
+        start_group(_take_gpu() if torch.cuda.is_available() else None, timeout)
         atexit.register(_leave_world)
     if not dist.is_initialized():
         return World(0, 1, _take_gpu() if torch.cuda.is_available() else torch.device("cpu"), None)
     on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     size = dist.get_world_size()
     device = _take_gpu() if on_gpu else torch.device("cpu")
+    if size > 1:
+        watch(device, timeout, _subgroups.get(dist.group.WORLD, {}).values())  # type: ignore[arg-type]
     return World(dist.get_rank(), size, device, dist.group.WORLD if size > 1 else None)
 
 
@@ -140,7 +143,8 @@ def build_mesh(world: World, plan: Plan, ties: Collection[tuple[int, ...]] = ())
             return None if size == 1 else world.group
         known = _subgroups.setdefault(world.group, {})
         if (key := (str(ranks.tolist()), use)) not in known:
-            known[key], _ = dist.new_subgroups_by_enumeration(ranks.tolist(), group_desc=use)
+            limit = backstop(job_timeout())
+            known[key], _ = dist.new_subgroups_by_enumeration(ranks.tolist(), limit, group_desc=use)
         return known[key]
 
     def group(size: int, stride: int, use: str | None = None) -> Group:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from parcomp.runtime import collectives
 from parcomp.runtime.buffers import MASTER_DTYPE, layers_in_turn
-from parcomp.runtime.call import channels, closing, drive
+from parcomp.runtime.call import channels, closing, drive, host_of
 from parcomp.runtime.offload import Offload
 from parcomp.runtime.rounds import UNDER_WAY, Pass, Round, messages, rounds
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.turns import about
 from parcomp.runtime.weights import Weights
 
 Types = Mapping[int, tuple[list[int], torch.dtype]]  # by a value's number
@@ -127,14 +128,16 @@ class Relay:
             else:
                 whole = torch.empty(types[value][0], dtype=types[value][1], device=self._shards.device)
             if whole.numel():
-                collectives.broadcast_from_first(whole, mesh.pp_group, stage % mesh.pp)
+                with about("the call's results"):
+                    collectives.broadcast_from_first(whole, mesh.pp_group, stage % mesh.pp)
             found.append(whole)
         return found
 
     def input_gradient(self, index: int) -> Tensor:
         """Collective: any stage may have read that tensor."""
         total = self._input_grad(index)
-        collectives.all_reduce_sum(total, self._shards.mesh.pp_group)
+        with about("an input's gradient"):
+            collectives.all_reduce_sum(total, self._shards.mesh.pp_group)
         return total
 
     def _forward(self, own: Pass, draw: Callable[..., int] | None) -> dict[int, Tensor]:
@@ -142,8 +145,7 @@ class Relay:
         stage, values = wiring.stages[number], self._take(own)
         for x in (x for x in stage.inputs if x < len(wiring.cuts)):
             values[x] = self._rows_of(self._tensors[x], wiring.cuts[x], microbatch)
-        host = [Offload(shards.host_blocks, shards.host_stream, shards.device)] if stage.offloads else []
-        self._hosts[microbatch, number] = host
+        host = self._hosts[microbatch, number] = host_of(shards, stage.offloads)
         arguments = self._weights, *host, *channels(shards), draw, *(values[x] for x in stage.inputs)
         outputs, self.saved[microbatch, number] = drive(
             stage.forward, stage.spans[0], None, *arguments, *self._sizes_of(microbatch)
@@ -197,6 +199,7 @@ class Relay:
         shards, pp = self._shards, self._shards.mesh.pp
         sent: list[collectives.Parcel] = []
         received: list[collectives.Parcel] = []
+        carried: list[str] = []
         for done in messages(passes, len(self._wiring.onward) + 1):
             if done.microbatch >= self._count or self._place not in (
                 done.stage % pp,
@@ -204,11 +207,11 @@ class Relay:
             ):
                 continue
             types = self._wiring.types(*self._sizes_of(done.microbatch))
+            what = "gradients" if done.backward else "activations"
+            carried.append(f"stage {done.stage}'s {what} for microbatch {done.microbatch}")
             if done.stage % pp == self._place:
-                for (
-                    value,
-                    x,
-                ) in leaving.items():  # NCCL would not notice, and the receiver would read nonsense.
+                # NCCL would not notice, and the receiver would read nonsense.
+                for value, x in leaving.items():
                     assert (list(x.shape), x.dtype) == types[value], f"value {value} is not of its type"
                 sent += [(done.following.stage % pp, x.contiguous()) for x in leaving.values()]
             else:
@@ -223,7 +226,7 @@ class Relay:
             if len(self._under_way) >= UNDER_WAY:
                 self._await(self._under_way[0][0])
             self._under_way.append((number, [x for _, x in (*sent, *received)]))
-            with shards.relay_stream.task(number):
+            with shards.relay_stream.task(number), about(" and ".join(carried)):
                 collectives.send_and_receive(sent, received, shards.mesh.pp_group)
 
     def _await(self, number: int) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -13,6 +13,7 @@ from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
 from parcomp.runtime.boxes import Box, paste
 from parcomp.runtime.sharded_ops import needs_whole, rule_for
+from parcomp.runtime.turns import turn
 from parcomp.torch_private import (
     OpOverload,
     clipping_foreach_types,
@@ -36,6 +37,7 @@ class Ownership:
     group: dist.ProcessGroup | None
     copies: tuple[Box, ...] = ()
     device: torch.device | None = None  # where the group communicates, if not wherever the tensor is
+    name: str = field(default="a tensor", compare=False)  # of the parameter that is so divided
 
     @cached_property
     def counted(self) -> tuple[Box, ...]:
@@ -166,5 +168,6 @@ def full(tensor: torch.Tensor) -> torch.Tensor:
     if ownership.group is not None and whole.numel():
         # Each byte comes from one rank and is zero elsewhere, so a sum of bytes keeps -0.0 and NaN payloads,
         # and no rank needs to know another's boxes.
-        collectives.all_reduce_sum_on(ownership.device, whole.view(-1).view(torch.uint8), ownership.group)
+        with turn(f"parcomp.full of {ownership.name}, {whole.dtype}{list(whole.shape)}"):
+            collectives.all_reduce_sum_on(ownership.device, whole.view(-1).view(torch.uint8), ownership.group)
     return whole

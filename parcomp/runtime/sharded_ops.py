@@ -17,6 +17,8 @@ from torch.autograd.graph import increment_version
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
 from parcomp.runtime.boxes import cut
+from parcomp.runtime.draws import mix
+from parcomp.runtime.turns import turn
 from parcomp.torch_private import OpOverload
 
 if TYPE_CHECKING:
@@ -157,7 +159,11 @@ def _norms(cls: Sharded, tensors: Sequence[Any], order: float, dtype: torch.dtyp
         if group is None:
             found = list(torch._foreach_norm(chosen, order, dtype=dtype))
         else:
-            found = _norms_across(group, tensors[indices[0]].ownership.device, chosen, order, dtype)
+            first, *others = (tensors[at].ownership for at in indices)
+            # A digest stands for the others, which may be hundreds.
+            more = f" and {len(others)} more (#{mix(*(x.name for x in others)):x})" if others else ""
+            with turn(f"the {order:g}-norm of {first.name}{more}"):
+                found = _norms_across(group, first.device, chosen, order, dtype)
         norms.update(zip(indices, found, strict=True))
     return [norms[at] for at in range(len(tensors))]
 

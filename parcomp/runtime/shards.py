@@ -1,5 +1,6 @@
 """What a compiled model keeps on one rank: its slices of the weights, and the buffers that layers share."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,12 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from parcomp.errors import ParcompError
 from parcomp.plan import Plan
+from parcomp.runtime import watchdog
 from parcomp.runtime.boxes import Box, boxes_of_range, moved
 from parcomp.runtime.buffers import (
     DTYPES,
     MASTER_DTYPE,
     gradient_buffers,
+    layers_in_turn,
     masters_on_host,
     staging_buffers,
     weight_buffers,
@@ -80,7 +84,15 @@ class Shards:
         self.relay_stream = SideStream(self.device)
         self.side_streams = [*streams, *self.route.streams, self.relay_stream]
 
-        self.calls = 0  # counted under ep, where all ranks make each one together
+        # Whether any place in a pipeline gathers layers anew for each pass.
+        places = map(storage.held_by, range(mesh.pp))
+        self.gathers_each_pass = mesh.shard > 1 and any(layers_in_turn(x, plan) for x in places)
+        self.number = dog.count_model() if (dog := watchdog.current()) else 1  # among the job's models
+
+        self.calls = 0  # that all ranks have made together
+        self.live_calls: weakref.WeakSet[object] = weakref.WeakSet()  # that await backward
+        self.failed_backwards = 0
+        self.is_spoilt = False  # whether .grad may hold a part of one of those
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
 
@@ -92,6 +104,22 @@ class Shards:
 
     def sections(self, flat: Flat) -> list[Section]:
         return sections(flat, self.route, self._expert_route)
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(pieces[0].parameter.grad is not None for pieces in self.trained if pieces)
+
+    def check_gradients(self) -> None:
+        """Raises while `.grad` holds anything from before a backward failed."""
+        if not self.is_spoilt:
+            return
+        gradients = (piece.parameter.grad for pieces in self.trained for piece in pieces)
+        if any(getattr(x, "local", x).any() for x in gradients if x is not None):
+            raise ParcompError(
+                "a backward raised, and left a part of its gradient in .grad. Call zero_grad() on every "
+                "rank, and begin the step again."
+            )
+        self.is_spoilt = False
 
     def join(self) -> None:
         """Ends a pass. From here on the host may write masters and read gradients that it keeps."""
@@ -130,7 +158,7 @@ class Shards:
         counts = slot.ep > 1 or self.mesh.is_first_copy
         copies = tuple(box for box, holders in held if holders[0] != rank or not counts)
         own = tuple(box for box, _ in held)
-        ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device)
+        ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device, slot.name)
         anyone = (x for other in ranks if slot.has_copies for x in _in_whole(slot, boxes, other, ranks))
         return ownership, tuple(Copied(*x) for x in dict.fromkeys(anyone) if len(x[1]) > 1)
 

@@ -13,14 +13,16 @@ from torch import Tensor
 
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
-from parcomp.runtime.buffers import layers_in_turn
 from parcomp.runtime.call import ONE_LOSS, agree, check_backward, running, versions_of, weight_versions_of
 from parcomp.runtime.draws import mix
 from parcomp.runtime.gradients import Gradients
+from parcomp.runtime.passes import backward_pass, forward_pass
 from parcomp.runtime.relay import Relay, Wiring
 from parcomp.runtime.rounds import Backward
 from parcomp.runtime.sameness import Comparison, Shared
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.shortage import Prediction
+from parcomp.runtime.turns import about, beyond_recall
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,28 @@ class StagedExecutable:
 
 
 def run_staged(
-    program: StagedExecutable, shards: Shards, inputs: Sequence[Tensor], sizes: Sequence[int]
+    program: StagedExecutable,
+    shards: Shards,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    predict: Prediction,
+) -> Sequence[Tensor]:
+    with forward_pass(shards, predict):
+        return _run(program, shards, inputs, sizes, predict)
+
+
+def _run(
+    program: StagedExecutable,
+    shards: Shards,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    predict: Prediction,
 ) -> Sequence[Tensor]:
     with running(shards), torch.no_grad():
         shared = replace(program.shared, trace=mix(program.shared.trace, program.count(tuple(sizes))))
         draw = agree(shared, shards, inputs)
         early = program.forward(*inputs, *sizes)
-    call = program, shards, tuple(sizes), draw, len(inputs) + len(early)
+    call = program, shards, tuple(sizes), draw, predict, len(inputs) + len(early)
     if program.backward is Backward.NONE:
         with torch.no_grad():
             outputs = _forward(call, [*inputs, *early])[0]
@@ -60,7 +77,7 @@ def run_staged(
 
 
 def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Tensor], Relay]:
-    program, shards, sizes, draw, _ = call
+    program, shards, sizes, draw, *_ = call
     found = [x.clone() if i in program.updated else x.detach() for i, x in enumerate(tensors)]
     count = program.count(sizes)
     with running(shards):
@@ -71,8 +88,9 @@ def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Ten
             index = program.differentiable.index(True)
             dtype = program.wiring.types(*sizes)[program.wiring.results[index].value][1]
             ones[index] = torch.ones((), dtype=dtype, device=shards.device)
-        relay.run(draw, ones, frozenset(ones))
-        results = relay.results()
+        with beyond_recall():
+            relay.run(draw, ones, frozenset(ones))
+            results = relay.results()
     outputs = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[outputs:], strict=True):
         tensors[index].copy_(value)
@@ -81,11 +99,11 @@ def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Ten
 
 def _agreed(shards: Shards, count: int, is_inside: bool) -> tuple[int, bool]:
     """Layers that are gathered for each pass need all ranks to run as many passes, in one order."""
-    mesh, storage = shards.mesh, shards.storage
-    if mesh.shard == 1 or not any(layers_in_turn(storage.held_by(p), shards.plan) for p in range(mesh.pp)):
+    if not shards.gathers_each_pass:
         return count, is_inside
     found = torch.tensor([count, not is_inside], device=shards.device)
-    collectives.all_reduce_max(found, mesh.world.group)
+    with about("the number of microbatches"):
+        collectives.all_reduce_max(found, shards.mesh.world.group)
     most, any_afterwards = found.tolist()
     return most, not any_afterwards
 
@@ -102,7 +120,7 @@ def _check_together(ctx: Any, shards: Shards) -> None:
     if failed.item():
         raise ParcompError(
             "another rank of this pipeline refused the backward, and says why: a parameter, an input or an "
-            "output was changed in place after the call."
+            "output was changed in place after the call, or an earlier backward raised."
         )
 
 
@@ -119,10 +137,10 @@ def _scale(gradients: list[Tensor], scale: Tensor) -> None:
 class _StagedCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        program, shards, *_, count = call
+        program, shards, *_, ctx.predict, count = call
         outputs, relay = _forward(call, tensors[1 : 1 + count])
         saved = dict(enumerate(x for steps in relay.saved.values() for x in steps.values()))
-        ctx.call = program, shards
+        ctx.call, ctx.number = (program, shards), shards.calls
         # Only the gradient is kept of a call that has run its backward, and not the gathered weights.
         kept = relay.held if relay.has_run_backward else relay
         ctx.pending = kept, saved, versions_of(saved), weight_versions_of(shards)
@@ -131,10 +149,16 @@ class _StagedCall(torch.autograd.Function):
         ctx.mark_non_differentiable(
             *(o for o, d in zip(outputs, program.differentiable, strict=True) if not d)
         )
+        shards.live_calls.add(ctx)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        with backward_pass(ctx.call[1], ctx) as begin_writing:
+            return _StagedCall._backward(ctx, upstream, begin_writing)
+
+    @staticmethod
+    def _backward(ctx: Any, upstream: Sequence[Tensor | None], begin_writing: Callable[[], None]) -> Any:
         program, shards = ctx.call
         _check_together(ctx, shards)
         kept, ctx.pending = ctx.pending[0], None
@@ -142,14 +166,16 @@ class _StagedCall(torch.autograd.Function):
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         with running(shards):
             sent = {f"the gradient of output {i}": x for i, x in given.items()}
-            comparison = Comparison(shards.mesh, program.shared, sent)
+            with about("the outputs' gradients' fingerprints"):
+                comparison = Comparison(shards.mesh, program.shared, sent)
             if isinstance(kept, Relay):
                 zeros = {
                     i: torch.zeros((), dtype=dtype, device=shards.device).expand(shape)
                     for i, (shape, dtype) in enumerate(ctx.types)
                     if program.differentiable[i]
                 }
-                kept.run(None, zeros | given, frozenset(given))
+                with beyond_recall():
+                    kept.run(None, zeros | given, frozenset(given))
                 for index in sorted({x for i in given for x in program.reached_inputs[i]}):
                     results[2 + index] = kept.input_gradient(index)
                 kept = kept.held
@@ -158,6 +184,7 @@ class _StagedCall(torch.autograd.Function):
                     list(kept.values()), sum(given.values(), torch.zeros((), device=shards.device)).float()
                 )
             parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
+            begin_writing()
             Gradients(shards, parameters).reduce_held(kept)
         shards.unsynced = not shards.syncing
         comparison.finish(ONE_LOSS)

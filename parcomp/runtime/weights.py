@@ -12,6 +12,7 @@ from parcomp.runtime.profiling import span
 from parcomp.runtime.recording import Recording
 from parcomp.runtime.routes import Route
 from parcomp.runtime.shards import Shards
+from parcomp.runtime.turns import about, computing
 
 
 class InFp8(NamedTuple):
@@ -50,7 +51,8 @@ class Weights:
         found = Gathered(*(map(self._typed, keys, wholes) if shards.surveyor.cuts else wholes))
         (self._held if buffer is None else self._in_turn)[unit] = found
         if any(sizes):
-            with shards.gather_stream.task(unit), span("gather", shards.storage.units[unit].name):
+            name = shards.storage.units[unit].name
+            with shards.gather_stream.task(unit), span("gather", name), about(f"the weights of {name}"):
                 for key, whole, part in zip(keys, found, parts, strict=True):
                     if isinstance(whole, InFp8):
                         self._gather_in_fp8(key, whole.matrices)
@@ -61,6 +63,7 @@ class Weights:
 
     def wait(self, unit: int) -> Gathered:
         """A unit's whole weights, for computation issued from now on."""
+        computing(self._shards.storage.units[unit].name)
         self._shards.gather_stream.wait(unit)
         return self._held[unit] if unit in self._held else self._in_turn[unit]
 

@@ -20,7 +20,8 @@ import parcomp
 from parcomp import CheckpointError
 from parcomp.checkpoint import index, saving
 from parcomp.checkpoint.places import Places
-from parcomp.runtime.meeting import Meeting, name_ranks
+from parcomp.runtime.journal import name_ranks
+from parcomp.runtime.meeting import Meeting
 from tests.checkpoint import runs
 from tests.ranks import on_ranks
 

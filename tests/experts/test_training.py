@@ -104,11 +104,6 @@ def test_ranks_that_would_exchange_differently_all_get_an_error():
     model, rank = trial.model, trial.rank
     with pytest.raises(parcomp.ParcompError, match="their calls differ"), torch.set_grad_enabled(not rank):
         model(**ragged(rank))
-    losses = [model(**batch).loss for batch in two_batches(rank)]
-    with pytest.raises(parcomp.ParcompError, match=f"rank {rank} is in the backward of call"):
-        losses[rank].backward()
-    with pytest.raises(parcomp.ParcompError, match="they are in different ones"):
-        model(**ragged(rank)) if rank else losses[1].backward()
     trial.check(one_batch(ragged))
 
 

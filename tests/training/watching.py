@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from parcomp.runtime.joining import ROLL
+
 COLLECTIVES = {
     "gather": ("all_gather_single", "all_gather_into_tensor"),
     "reduce_scatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
@@ -32,12 +34,13 @@ def wrapping(owner, names, wrapper):
 
 @contextlib.contextmanager
 def collectives(kind):
-    """Yields a list that gains the largest tensor of each collective of this kind."""
+    """Yields a list that gains the largest tensor of each collective of this kind that opens no turn."""
     seen = []
 
     def record(function, *args, **kwargs):
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        seen.append(max(tensors, key=torch.numel))
+        if getattr(kwargs.get("group"), "group_desc", None) != ROLL:
+            seen.append(max(tensors, key=torch.numel))
         return function(*args, **kwargs)
 
     with wrapping(dist, COLLECTIVES[kind], record):

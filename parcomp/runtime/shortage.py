@@ -1,0 +1,65 @@
+"""Adds to an out-of-memory error what the plan predicted, what was in use, and what to change."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from parcomp.plan import Plan
+from parcomp.plan.budgets import spelled_size
+
+_LASTING = ("parameters", "optimizer", "buffers")
+_MARGIN = 0.95
+
+
+class Predicted(NamedTuple):
+    parts: Mapping[str, int]  # at the peak
+    where: str
+
+
+Prediction = Callable[[], Predicted]  # made only once memory has run out
+
+
+class Used(NamedTuple):
+    allocated: int
+    reserved: int  # by torch's allocator
+    outside: int  # on the same GPU, and not by that allocator
+
+
+def used_on(device: torch.device) -> Used | None:
+    """A CPU's allocator keeps no count."""
+    if device.type != "cuda":
+        return None
+    (free, total), reserved = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
+    return Used(torch.cuda.memory_allocated(device), reserved, max(0, total - free - reserved))
+
+
+def account(predicted: Predicted, used: Used | None, plan: Plan, live_calls: int) -> str:
+    """`live_calls` counts the one that ran out."""
+    peak = sum(predicted.parts.values())
+    parts = ", ".join(f"{name} {spelled_size(n)}" for name, n in predicted.parts.items() if n)
+    lines = [
+        f"parcomp predicted a peak of {spelled_size(peak)} for this call, at {predicted.where} ({parts})."
+    ]
+    changes = []
+    if live_calls > plan.live_calls:
+        changes.append(
+            f"set live_calls={live_calls}, since so many calls await backward and the plan has room for "
+            f"{plan.live_calls} (an output that is kept without detach() keeps its call)"
+        )
+    if used is not None:
+        lines.append(
+            f"Tensors held {spelled_size(used.allocated)} when it ran out, of {spelled_size(used.reserved)} "
+            f"that torch had reserved. NCCL, CUDA and other processes held {spelled_size(used.outside)}."
+        )
+        if (unplanned := used.allocated - peak) > 0:
+            changes.append(
+                f"free the {spelled_size(unplanned)} or more that the plan does not know of, such as another "
+                f"model, kept outputs, or optimizer state beyond optimizer_bytes={plan.optimizer_bytes:g}"
+            )
+        budget = _MARGIN * min(used.allocated, peak - unplanned)
+        if budget > sum(predicted.parts.get(name, 0) for name in _LASTING):
+            size = spelled_size(budget).replace(" ", "")
+            changes.append(f"set memory={size!r} in the plan, so that it recomputes or offloads more")
+    changes.append("use a smaller batch with more accumulation, or a larger shard")
+    return "\n".join([*lines, f"To make it fit, {'; or '.join(changes)}."])

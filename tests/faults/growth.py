@@ -1,0 +1,56 @@
+"""Trains on batches whose sizes keep changing, and reads what memory the process holds."""
+
+import gc
+import random
+import sys
+from typing import NamedTuple
+
+import torch
+
+import parcomp
+from parcomp.monitor.memory import _kibibytes
+from tests.faults.small import Small, batch
+from tests.training.watching import live_bytes
+
+
+class Held(NamedTuple):
+    blocks: int  # of Python's allocator
+    resident: int
+    tensors: int
+    reserved: int
+
+
+def held(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    gc.collect()
+    host = sys.getallocatedblocks(), _kibibytes("/proc/self/status", "VmRSS") or 0
+    if device.type == "cuda":
+        return Held(*host, torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+    return Held(*host, live_bytes(), 0)
+
+
+def check_no_growth(steps, warm_up, **plan):
+    model = parcomp.compile(Small(), parcomp.Plan(batch=16, seq_len=64, **plan), example=batch(0))
+    optimizer, sizes = torch.optim.AdamW(model.parameters(), fused=True), random.Random(model.data_rank)
+
+    def train(shapes):
+        for rows, length in shapes:
+            model.num_items([batch(0, rows, length)])
+            model(*batch(rows, rows, length)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return held(next(model.parameters()).device)
+
+    def drawn(count):
+        return [(sizes.randint(1, 16), sizes.randint(2, 64)) for _ in range(count)]
+
+    before = train([(16, 64), (1, 64), *drawn(warm_up)])
+    after = train(drawn(steps))
+    shown = f"{before} grew to {after}"
+    assert after.tensors <= before.tensors and after.reserved <= before.reserved, shown
+    # One object that each step left behind would be `steps` blocks.
+    assert after.blocks - before.blocks < steps // 2, shown
+    assert after.resident - before.resident < 2**24, shown
+    return shown
