@@ -38,6 +38,8 @@ class Effect(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[Segment, dict[object, list[Effect]]] = weakref.WeakKeyDictionary()
+# For each segment, since a training run may see new sizes without end.
+_MOST_REMEMBERED = 128
 
 
 def effects(segment: Segment, phase: Phase, job: Job) -> list[Effect]:
@@ -46,6 +48,8 @@ def effects(segment: Segment, phase: Phase, job: Job) -> list[Effect]:
         (phase, _fuses_gates(job), job.plan.kernels, *job.sizes.items()),
     )
     if key not in known:
+        if len(known) >= _MOST_REMEMBERED:
+            del known[next(iter(known))]
         known[key] = [_effect(statement, job) for statement in statements(segment, phase)]
     return known[key]
 

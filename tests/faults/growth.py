@@ -24,6 +24,7 @@ def held(device):
     if device.type == "cuda":
         torch.cuda.synchronize()
     gc.collect()
+    sys._clear_type_cache()  # It fills with the names of attributes, up to some thousands.
     host = sys.getallocatedblocks(), _kibibytes("/proc/self/status", "VmRSS") or 0
     if device.type == "cuda":
         return Held(*host, torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
@@ -44,7 +45,8 @@ def check_no_growth(steps, warm_up, **plan):
         return held(next(model.parameters()).device)
 
     def drawn(count):
-        return [(sizes.randint(1, 16), sizes.randint(2, 64)) for _ in range(count)]
+        """No two in a row are alike, which would begin CUDA graphs."""
+        return [(sizes.randint(1, 8) + step % 2 * 8, sizes.randint(2, 64)) for step in range(count)]
 
     before = train([(16, 64), (1, 64), *drawn(warm_up)])
     after = train(drawn(steps))
@@ -53,4 +55,3 @@ def check_no_growth(steps, warm_up, **plan):
     # One object that each step left behind would be `steps` blocks.
     assert after.blocks - before.blocks < steps // 2, shown
     assert after.resident - before.resident < 2**24, shown
-    return shown

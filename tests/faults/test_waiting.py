@@ -163,7 +163,7 @@ def test_a_save_waits_for_a_late_rank_but_not_for_one_that_waits_for_it(tmp_path
     trial, rank = Trial(Small(), example=batch(0), shard=2), dist.get_rank()
     state, warned = {"model": trial.model}, tmp_path / "warned"
     with mock.patch.object(meeting, "SHORT_WAIT", 0.1):
-        with mock.patch("warnings.warn", lambda text, **_: warned.write_text(text)):
+        with mock.patch("warnings.warn", lambda text, *_, **__: warned.exists() or warned.write_text(text)):
             if rank == 1:
                 wait_for(warned)
                 time.sleep(1)
