@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -34,6 +35,7 @@ __all__ = [
     "load_tracer",
     "make_fake_inputs",
     "make_wrapper_subclass",
+    "one_channel_options",
     "optimizer_foreach_types",
     "pytree",
     "scaled_mm",
@@ -65,9 +67,17 @@ def allocator_settings() -> str:
 
 def has_backend_failed(group: Any, device: torch.device) -> bool:
     """Whether NCCL's watchdog has seen an error in a group, a minute after which it aborts the process."""
-    if device.type != "cuda" or "nccl" not in group.name():
+    if device.type != "cuda" or not isinstance(backend := group._get_backend(device), dist.ProcessGroupNCCL):
         return False
-    return group._get_backend(device).get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+    return backend.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+
+
+def one_channel_options(timeout: timedelta) -> Any:
+    """For an NCCL group that carries little: each channel has megabytes of buffers."""
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas = options.config.max_ctas = 1
+    options._timeout = timeout  # or torch warns that it differs from the group's
+    return options
 
 
 def timeout_of(group: Any) -> timedelta | None:

@@ -12,7 +12,7 @@ from parcomp.errors import ParcompError
 from parcomp.runtime import watchdog
 from parcomp.runtime.meeting import Meeting, job_timeout
 from parcomp.runtime.watchdog import Watchdog
-from parcomp.torch_private import timeout_of
+from parcomp.torch_private import one_channel_options, timeout_of
 
 ROLL = "parcomp_roll"  # describes the group in which turns open
 # Seconds by which a back end's own timeout follows the watchdog's, since that one explains nothing.
@@ -60,9 +60,6 @@ def backstop(seconds: float) -> timedelta:
 
 
 def _roll_group(seconds: float) -> dist.ProcessGroup:
-    options = None
-    if dist.get_backend() == "nccl":
-        # Each of a communicator's channels has megabytes of buffers, and this one carries two numbers.
-        options = dist.ProcessGroupNCCL.Options()
-        options.config.min_ctas = options.config.max_ctas = 1
-    return dist.new_group(timeout=backstop(seconds), pg_options=options, group_desc=ROLL)
+    limit = backstop(seconds)
+    options = one_channel_options(limit) if dist.get_backend() == "nccl" else None
+    return dist.new_group(timeout=limit, pg_options=options, group_desc=ROLL)

@@ -88,8 +88,9 @@ class Watchdog:
                 self._report = f"{self._posted_cause() or cause}\n{self.table(places)}\n{_REMEDY}"
                 if self.journal.device.type == "cuda":  # The host may be blocked where nothing can raise.
                     self._print(self._report)
-                for group in list(self.journal.groups):
-                    _disconnect(group)
+                else:
+                    for group in list(self.journal.groups):
+                        _disconnect(group)
             return self._report
 
     def lost(self, entry: Entry, error: RuntimeError) -> ParcompError:
@@ -273,7 +274,7 @@ def _disconnect(group: dist.ProcessGroup) -> None:
     gloo has no call for that, but closes a group's connections once any wait in it has timed out.
     """
     with contextlib.suppress(RuntimeError, ValueError):
-        if dist.get_backend(group) == "gloo":
+        if "gloo" in dist.get_backend_config(group):
             for peer in (rank for rank in range(group.size()) if rank != group.rank()):
                 with contextlib.suppress(RuntimeError):  # Where that peer has closed its own, try the next.
                     group.recv([torch.empty(1)], peer, 2**30).wait(timedelta(milliseconds=1))

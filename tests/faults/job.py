@@ -22,6 +22,8 @@ def optimizer_of(model):
 
 
 def die():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # So the others are in the first collective that it has not issued.
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -35,13 +37,13 @@ def run_out_of_memory():
 
 def suffer(fault, folder):
     """Rank 1 has the fault in the second step. No rank may then report a finished one."""
-    model = compiled(shard=2, batch=4, seq_len=8)
+    model = compiled(shard=2, batch=4, seq_len=8, prefetch=1, keep_gathered=1)
     optimizer, rank = optimizer_of(model), model.data_rank
     inside = {"die": die, "stall": stall, "raise": run_out_of_memory}
     for step in range(10**6 if fault == "none" else STEPS):
         is_hit = (rank, step) == (1, 1)
-        if step == 1 and fault in ("stall", "die"):
-            set_timeout(3)
+        if step == 1 and (fault == "stall" or torch.cuda.is_available()):
+            set_timeout(3 if fault in ("stall", "die") else 60)
         if is_hit and fault == "leave":
             return
         with before_unit(2 if is_hit and fault in inside else -1, inside.get(fault)):

@@ -8,8 +8,8 @@ import sys
 
 from tests.ranks import ROOT, rank_environment
 
-# What rank 0 has to say, by what happens to rank 1. gloo's host waits in a collective, and NCCL's runs ahead.
 _GATHER = r"in the all-gather of the weights of layers\.3, in call 2"
+# What rank 0 has to say, by what happens to rank 1.
 SAYS = {
     "skip": (
         "the ranks are out of step",

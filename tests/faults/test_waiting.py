@@ -4,6 +4,7 @@ The pool's own timeout is half an hour, so a test that sets none passes only if 
 """
 
 import re
+import threading
 import time
 from datetime import timedelta
 from unittest import mock
@@ -16,7 +17,7 @@ import parcomp
 from parcomp import CheckpointError, ParcompError
 from parcomp.runtime import bulletin, meeting, watchdog
 from parcomp.torch_private import timeout_of
-from tests.faults.small import Small, batch, before_unit, compiled, raising, set_timeout, step, wait_for
+from tests.faults.small import Small, batch, before_unit, compiled, raising, step, wait_for
 from tests.models import ragged, tiny
 from tests.oracle import Trial
 from tests.ranks import on_ranks
@@ -50,17 +51,26 @@ def report_of(run, folder):
     return str(caught.value)
 
 
+def impatient_after(path):
+    """Shortens the timeout once rank 1 has stopped. Until then, a busy machine may hold any rank up."""
+    dog = watchdog.current()
+    threading.Thread(target=lambda: (wait_for(path), setattr(dog, "timeout", 1)), daemon=True).start()
+
+
+def stop(folder):
+    (folder / "stopped").touch()
+    wait_for(folder / "told-0")
+
+
 def stall(run, count, folder, waits_in):
-    set_timeout(1)
     if dist.get_rank() == 1:
-        with (
-            before_unit(count, lambda: wait_for(folder / "told-0")),
-            pytest.raises(ParcompError, match="waited"),
-        ):
+        with before_unit(count, lambda: stop(folder)), pytest.raises(ParcompError, match="waited"):
             run()
         return
+    if dist.get_rank() == 0:
+        impatient_after(folder / "stopped")
     report = report_of(run, folder)
-    assert re.match(r"rank \d waited for 1 s for ranks? ", report), report
+    assert re.match(r"rank 0 waited for 1 s for rank 1 ", report), report
     assert re.search(rf"rank 0 on \S+: in {waits_in}", report), report
     assert re.search(
         r"rank 1 on \S+: in no collective of parcomp's, at \S+small.py:\d+ in wait_for", report
@@ -109,10 +119,10 @@ def test_a_call_that_is_refused_on_one_rank_is_quoted_to_the_others(tmp_path):
     if rank == 1:
         too_large()
     trial.check(step())  # Nothing had been sent, so a smaller call takes its place.
-    set_timeout(1)
     if rank == 1:
         too_large()
-        return wait_for(tmp_path / "told-0")
+        return stop(tmp_path)
+    impatient_after(tmp_path / "stopped")
     report = report_of(lambda: model(*batch(0)), tmp_path)
     assert report.startswith("rank 0 waited for 1 s for rank 1 at the start of call 2."), report
     assert re.search("rank 1 .* after it raised PlanError: batch=4 is declared", report), report
