@@ -1,8 +1,10 @@
 """Every private torch name that parcomp imports, so that an upgrade breaks one module and one test."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -28,10 +30,12 @@ __all__ = [
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
+    "has_backend_failed",
     "is_profiling",
     "load_tracer",
     "make_fake_inputs",
     "make_wrapper_subclass",
+    "one_channel_options",
     "optimizer_foreach_types",
     "pytree",
     "scaled_mm",
@@ -39,6 +43,7 @@ __all__ = [
     "shape_config",
     "size_functions",
     "sympy_interp",
+    "timeout_of",
     "will_engine_execute",
 ]
 
@@ -58,6 +63,27 @@ def active_modes() -> list[str]:
 def allocator_settings() -> str:
     """Empty on torch 2.11, which cannot say."""
     return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def has_backend_failed(group: Any, device: torch.device) -> bool:
+    """Whether NCCL's watchdog has seen an error in a group, a minute after which it aborts the process."""
+    if device.type != "cuda" or not isinstance(backend := group._get_backend(device), dist.ProcessGroupNCCL):
+        return False
+    return backend.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
+
+
+def one_channel_options(timeout: timedelta) -> Any:
+    """For an NCCL group that carries little: each channel has megabytes of buffers."""
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas = options.config.max_ctas = 1
+    options._timeout = timeout  # or torch warns that it differs from the group's
+    return options
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """None for a back end other than NCCL and gloo."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return min((x.options._timeout for x in backends if x.name() in ("nccl", "gloo")), default=None)
 
 
 def is_profiling() -> bool:
