@@ -129,7 +129,7 @@ def _begin_step(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
             "weights. Load a checkpoint. If it ran out of memory, set the plan's optimizer_bytes to its "
             "state's bytes for each parameter, and pass fused=True, which needs no temporaries."
         )
-    if not has_closure and _changes_shards(optimizer):
+    if not has_closure and _holds_shards(optimizer):
         if optimizer not in _stepping:
             optimizer.register_load_state_dict_post_hook(_forget_step)
         _stepping[optimizer] = True
@@ -137,7 +137,7 @@ def _begin_step(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
 
 def _end_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     _forget_step(optimizer)
-    if _changes_shards(optimizer):
+    if _holds_shards(optimizer):
         count_step()
 
 
@@ -152,8 +152,9 @@ def _is_nested(optimizer: torch.optim.Optimizer) -> bool:
     return any(x.f_code.co_name == "step" and x.f_locals.get("self") is optimizer for x in frames)
 
 
-def _changes_shards(optimizer: torch.optim.Optimizer) -> bool:
-    return any(isinstance(p, ShardedTensor) and p.grad is not None for p in _parameters(optimizer))
+def _holds_shards(optimizer: torch.optim.Optimizer) -> bool:
+    """With or without gradients: a rank that steps on none has skipped a batch, and not its scheduler."""
+    return any(isinstance(parameter, ShardedTensor) for parameter in _parameters(optimizer))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:

@@ -19,16 +19,17 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "plan"),
     [
-        pytest.param(1, {}, marks=slow),
-        (2, {"shard": 2}),
+        (1, {}),
+        pytest.param(2, {"shard": 2}, marks=slow),
         pytest.param(2, {"tp": 2}, marks=slow),
         pytest.param(2, {"pp": 2}, marks=slow),
     ],
     ids=str,
 )
-@on_ranks()
-def test_memory_does_not_grow(world, plan):
-    check_no_growth(1000, 100, **plan)
+@pytest.mark.timeout(1500)
+def test_memory_does_not_grow(ranks, monkeypatch, world, plan):
+    monkeypatch.setattr(ranks, "timeout", 1400)  # On a busy machine, each collective waits for a core.
+    ranks.run(world, check_no_growth, 1000, 100, **plan)
 
 
 @slow

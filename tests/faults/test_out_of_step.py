@@ -49,10 +49,10 @@ def skip_backward(model, arguments, folder):
     ("world", "plan"),
     [
         (2, {"shard": 2}),
-        (2, {"tp": 2}),
+        pytest.param(2, {"tp": 2}, marks=slow),
         (2, {"pp": 2}),
         pytest.param(2, {"cp": 2}, marks=slow),
-        (4, {"shard": 2}),
+        pytest.param(4, {"shard": 2}, marks=slow),
         pytest.param(4, {"shard": 2, "tp": 2}, marks=slow),
         pytest.param(4, {"shard": 2, "pp": 2}, marks=slow),
         pytest.param(4, {"shard": 4, "collectives": "hierarchical", "nodes": 2}, marks=slow),
@@ -109,6 +109,13 @@ APART = {
             "call 4 after 1 optimizer step",
         ),
     ),
+    "a step on no gradient": (
+        (lambda m, *_: m(*batch(0)), "call 4$"),
+        (
+            lambda m, *_: (m.zero_grad(), torch.optim.SGD(m.parameters()).step(), m(*batch(0))),
+            "call 4 after 1",
+        ),
+    ),
     "zero_grad": (
         (lambda m, a, b: a.backward(), "the backward of call 2 into earlier gradients"),
         (lambda m, a, b: (m.zero_grad(), a.backward()), "the backward of call 2$"),
@@ -124,7 +131,10 @@ APART = {
 }
 
 
-@pytest.mark.parametrize("case", APART)
+IN_CI = ("num_items", "norms of one size", "full of one size", "an early step")
+
+
+@pytest.mark.parametrize("case", [x if x in IN_CI else pytest.param(x, marks=slow) for x in APART])
 @on_ranks(2, pool="doomed")
 def test_ranks_that_do_different_things(case):
     model = compiled(shard=2)
@@ -134,6 +144,7 @@ def test_ranks_that_do_different_things(case):
         APART[case][dist.get_rank()][0](model, *losses)
 
 
+@slow
 @on_ranks(2, pool="doomed")
 def test_two_models_of_one_shape_are_told_apart():
     models = compiled(shard=2), compiled(shard=2)

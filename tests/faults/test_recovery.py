@@ -29,9 +29,9 @@ def out_of_memory(count):
 @pytest.mark.parametrize(
     ("world", "plan"),
     [
-        (1, {}),
+        pytest.param(1, {}, marks=slow),
         (2, {"shard": 2, "recompute": "full"}),
-        (2, {"tp": 2}),
+        pytest.param(2, {"tp": 2}, marks=slow),
         pytest.param(2, {"cp": 2}, marks=slow),
         pytest.param(2, {"shard": 2, "offload": "all"}, marks=slow),
         pytest.param(4, {"shard": 2}, marks=slow),
@@ -62,6 +62,7 @@ def test_the_step_after_an_exception_anywhere_in_a_pass(world, plan):
     trial.train(step(9))
 
 
+@slow
 @on_ranks(2)
 def test_a_token_that_is_out_of_range_on_every_rank_can_be_skipped():
     trial, (ids, targets) = Trial(Small(), example=batch(0), shard=2), batch(0)

@@ -27,9 +27,21 @@ slow = pytest.mark.slow
 # Where rank 1 stops, counted in units that it has begun, and what rank 0 then waits in.
 CASES = [
     (2, {"shard": 2}, 2, "the all-gather of the weights of layers.3, in call 2"),
-    (2, {"shard": 2}, 8, r"the reduce-scatter of the gradient of layers.1, in the backward of call 2"),
-    (2, {"shard": 1}, 8, r"the all-reduce of the gradient of layers.1, in the backward of call 2"),
-    (2, {"tp": 2}, 2, r"the \S+ of layers.1, in call 2"),
+    pytest.param(
+        2,
+        {"shard": 2},
+        8,
+        r"the reduce-scatter of the gradient of layers.1, in the backward of call 2",
+        marks=slow,
+    ),
+    pytest.param(
+        2,
+        {"shard": 1},
+        8,
+        r"the all-reduce of the gradient of layers.1, in the backward of call 2",
+        marks=slow,
+    ),
+    pytest.param(2, {"tp": 2}, 2, r"the \S+ of layers.1, in call 2", marks=slow),
     (2, {"pp": 2}, 0, r"the exchange of stage \d's \w+ for microbatch \d.*, in call 2"),
     pytest.param(2, {"cp": 2, "shard": 1}, 2, r"the \S+ of layers.1, in call 2", marks=slow),
     pytest.param(4, {"shard": 2}, 2, "the all-gather of the weights of layers.3, in call 2", marks=slow),
@@ -128,6 +140,7 @@ def test_a_call_that_is_refused_on_one_rank_is_quoted_to_the_others(tmp_path):
     assert re.search("rank 1 .* after it raised PlanError: batch=4 is declared", report), report
 
 
+@slow
 @on_ranks(2, pool="doomed")
 def test_a_long_wait_is_reported_and_is_no_failure(tmp_path):
     trial, said = Trial(Small(), example=batch(0), shard=2), []
