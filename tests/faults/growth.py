@@ -3,6 +3,7 @@
 import gc
 import random
 import sys
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -46,9 +47,9 @@ def check_no_growth(steps, warm_up, **plan):
 
     def drawn(count):
         """No two in a row are alike, which would begin CUDA graphs."""
-        return [(sizes.randint(1, 8) + step % 2 * 8, sizes.randint(2, 64)) for step in range(count)]
+        return ((sizes.randint(1, 8) + step % 2 * 8, sizes.randint(2, 64)) for step in range(count))
 
-    before = train([(16, 64), (1, 64), *drawn(warm_up)])
+    before = train(chain([(16, 64), (1, 64)], drawn(warm_up)))
     after = train(drawn(steps))
     shown = f"{before} grew to {after}"
     assert after.tensors <= before.tensors and after.reserved <= before.reserved, shown
