@@ -48,6 +48,7 @@ def test_the_host_runs_a_whole_step_ahead_of_a_device_that_is_held_back():
     # Sizes alternate, so that no step records CUDA graphs, which waits for the device.
     batches = [[x.cuda() for x in batch(0, rows)] for rows in (4, 3, 4, 3, 4)]
     for arguments in batches[:-1]:
+        torch.cuda._sleep(200_000_000)  # So the allocators already hold what a host that is ahead needs.
         train(arguments)
     dist.barrier()
     torch.cuda.synchronize()
@@ -67,10 +68,12 @@ def test_ranks_that_run_out_of_memory_together_say_so_and_go_on():
     trial.check(step())
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**23) / total)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
     try:
         with pytest.raises(torch.OutOfMemoryError) as caught:
-            step(rows=2**13, length=64)(trial.model, trial.rank)  # One activation is 32 MiB.
+            step(rows=2**13, length=64)(
+                trial.model, trial.rank
+            )  # The inputs fit. A layer keeps over 128 MiB.
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     pattern = r"(?s)CUDA out of memory.*predicted a peak of .*Tensors held .* when it ran out.*To make it fit"
