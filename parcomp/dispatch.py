@@ -19,6 +19,7 @@ from parcomp.plan import Plan
 from parcomp.runtime import collectives
 from parcomp.runtime.call import run
 from parcomp.runtime.logits import UnbuiltLogits
+from parcomp.runtime.passes import explaining
 from parcomp.runtime.replays import Replays
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.shortage import Predicted
@@ -114,16 +115,10 @@ class Dispatcher(Installed):
         else:
             executable = variant.executables.at(sizes, has_gradients)
         vars(model)["generated_code"] = executable.source
-        inputs = []
-        for source in variant.sources:
-            if source.kind is Kind.BUFFER:
-                inputs.append(model.get_buffer(source.name))
-            else:
-                inputs.append(
-                    variant.constants[source]
-                    if source.constant is not None
-                    else tensors[source.index].to(shards.device)
-                )
+        ran = variant.executables.run_of(executable, sizes, replayed=False)
+        predict = functools.partial(_predicted, ran, max(self._plan.accumulate, 1 + has_gradients))
+        with explaining(shards, predict):
+            inputs = [self._input(source, variant, tensors) for source in variant.sources]
         written = {i: variant.sources[i] for i in executable.updated}
         written = {i: source for i, source in written.items() if source.kind is Kind.INPUT}
         for source in written.values():
@@ -132,8 +127,7 @@ class Dispatcher(Installed):
         playback = self._replays.begin(
             (executable.forward, numbers), lambda: variant.executables.replayable(executable, sizes)
         )
-        ran = variant.executables.run_of(executable, sizes, playback is not None)
-        predict = functools.partial(_predicted, ran, max(self._plan.accumulate, 1 + has_gradients))
+        ran = ran._replace(replayed=playback is not None)
         if isinstance(executable, StagedExecutable):
             results = run_staged(executable, shards, inputs, numbers, predict)
         else:
@@ -152,6 +146,13 @@ class Dispatcher(Installed):
         raise ParcompError(
             "a compiled model cannot be copied or pickled. Copy the model first, and compile each."
         )
+
+    def _input(self, source: Source, variant: Variant, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        if source.kind is Kind.BUFFER:
+            return self._model.get_buffer(source.name)
+        if source.constant is not None:
+            return variant.constants[source]
+        return tensors[source.index].to(self._shards.device)
 
     def num_items(self, micro_batches: Sequence[Any]) -> torch.Tensor:
         """Labelled tokens over all micro-batches and data ranks, divided by the number of data ranks."""

@@ -136,9 +136,9 @@ def _begin_step(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
 
 
 def _end_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    _forget_step(optimizer)
-    if _holds_shards(optimizer):
-        count_step()
+    if _holds_shards(optimizer) and not _is_nested(optimizer):
+        _forget_step(optimizer)
+        count_step(x.ownership.name for x in _parameters(optimizer) if isinstance(x, ShardedTensor))
 
 
 def _forget_step(optimizer: torch.optim.Optimizer) -> None:

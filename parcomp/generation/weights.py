@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
 from parcomp.runtime.boxes import paste
+from parcomp.runtime.meeting import job_timeout
 from parcomp.runtime.sharded import ShardedTensor
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.storage import ALIGNMENT
 from parcomp.torch_private import OpOverload, disabled_torch_function, make_wrapper_subclass, pytree
 
 _FAILED = -1
-# Finished ranks wait in a collective, and NCCL ends a job in which one takes ten minutes.
+# Finished ranks wait in a collective, and one that outlasts the timeout ends the job.
 _LONGEST_SILENCE_S = 30.0
 
 
@@ -123,7 +124,7 @@ class WholeWeights:
 
     def check_in(self, *_: Any) -> None:
         """A forward pre-hook. A rank that has all the weights it needs still bids now and then."""
-        if time.monotonic() - self._last_bid > _LONGEST_SILENCE_S:
+        if time.monotonic() - self._last_bid > min(_LONGEST_SILENCE_S, job_timeout() / 4):
             self._take_turn(self._needing_none)
 
     def free(self) -> None:

@@ -25,7 +25,7 @@ class Bulletin:
         # A connection serves one request at a time, and NCCL's set-up blocks in one until all ranks come.
         self._store: Any = dist.PrefixStore(job, store.clone())  # type: ignore[attr-defined]
         self.is_lost = False
-        self._known: dict[str, list[Note]] = {}
+        self._known: dict[str, dict[int, Note]] = {}
         self._requests: queue.SimpleQueue[tuple[Callable[[], None], threading.Event] | None]
         self._requests = queue.SimpleQueue()
         self._overdue: threading.Event | None = None
@@ -38,20 +38,25 @@ class Bulletin:
 
     def post(self, topic: str, **note: Any) -> None:
         def request() -> None:
-            self._store.append(topic, json.dumps(note) + "\n")
-            self._store.add(f"{topic}/count", 1)
+            self._store.set(f"{topic}/{self._store.add(f'{topic}/count', 1)}", json.dumps(note))
 
         self._ask(request)
 
     def read(self, topic: str) -> list[Note]:
-        """All so far, in the order in which the store got them. Where none is new, it costs one request."""
+        """All so far, in the order in which the store got them. Only new ones are fetched."""
 
         def request() -> None:
-            if self._store.add(f"{topic}/count", 0) > len(self._known.get(topic, ())):
-                self._known[topic] = [json.loads(line) for line in self._store.get(topic).splitlines()]
+            count, known = self._store.add(f"{topic}/count", 0), self._known.get(topic, {})
+            if count == len(known):
+                return
+            keys = {n: f"{topic}/{n}" for n in range(1, count + 1) if n not in known}
+            if not self._store.check(list(keys.values())):  # A note has its number before it is there.
+                keys = {n: key for n, key in keys.items() if self._store.check([key])}
+            notes = map(json.loads, self._store.multi_get(list(keys.values())) if keys else ())
+            self._known[topic] = dict(sorted((known | dict(zip(keys, notes, strict=True))).items()))
 
         self._ask(request)
-        return self._known.get(topic, [])
+        return list(self._known.get(topic, {}).values())
 
     def is_first(self, topic: str) -> bool:
         """True on one rank, of all that ask this."""

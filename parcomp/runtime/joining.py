@@ -60,6 +60,9 @@ def backstop(seconds: float) -> timedelta:
 
 
 def _roll_group(seconds: float) -> dist.ProcessGroup:
-    limit = backstop(seconds)
+    limit, backends = backstop(seconds), dist.get_backend_config()
+    if "smddp" in backends:  # It may have no second group to give.
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
     options = one_channel_options(limit) if dist.get_backend() == "nccl" else None
     return dist.new_group(timeout=limit, pg_options=options, group_desc=ROLL)

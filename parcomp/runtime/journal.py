@@ -33,6 +33,17 @@ class Turn(NamedTuple):
     name: str
 
 
+class Steps(NamedTuple):
+    """Of optimizers. The digests of their parameters' names are summed, since their order does not matter."""
+
+    number: int = 0
+    digest: int = 0
+
+    def __str__(self) -> str:
+        which = f" (#{self.digest % 2**32:x})" * bool(self.number)
+        return f"{self.number} optimizer step{'s' * (self.number != 1)}{which}"
+
+
 @dataclass
 class Tally:
     """A process group, and how many collectives this rank has issued in it."""
@@ -74,7 +85,7 @@ class Journal:
         self.latest = Turn(0, "")
         self.subject = ""  # of the collectives that are issued now, as "the weights of layers.3"
         self.layer = ""  # that is being computed, which is the subject where there is no other
-        self.steps = 0  # of optimizers, since the latest turn began
+        self.steps = Steps()  # since the latest turn began
         self.error = ""  # as "raised ...": what ended the latest turn, or came in place of the next
         self._tallies: list[Tally] = []  # They outlast their groups.
         self._issued = 0
@@ -86,6 +97,11 @@ class Journal:
     def progress(self) -> tuple[int, int]:
         """Changes whenever a collective is issued, or is seen to have finished."""
         return self._issued, len(self._pending)
+
+    @property
+    def is_capturing(self) -> bool:
+        """No event may be read while this thread records a CUDA graph."""
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def counts(self) -> dict[str, int]:
         return {tally.name: tally.count for tally in self._tallies}
@@ -106,7 +122,7 @@ class Journal:
     def close(self, entry: Entry) -> None:
         """After it, with the same stream current."""
         try:
-            if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            if self.device.type == "cuda" and not self.is_capturing:
                 event = self._spare.pop() if self._spare else torch.cuda.Event()
                 event.record(torch.cuda.current_stream(self.device.index))
                 entry.event = event

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from parcomp.errors import ParcompError
 from parcomp.runtime import watchdog
-from parcomp.runtime.journal import name_ranks
+from parcomp.runtime.journal import Steps, name_ranks
 from parcomp.torch_private import timeout_of
 
 # Seconds. The long wait is NCCL's own default. After the short one, rank 0 asks where the absent are.
@@ -130,8 +130,7 @@ class Meeting:
 
     @property
     def _purpose(self) -> str:
-        steps = self._dog.journal.steps if self._dog else 0
-        return f"{self._call} after {steps} optimizer step{'s' * (steps != 1)}"
+        return f"{self._call} after {self._dog.journal.steps if self._dog else Steps()}"
 
     def _check_job(self) -> None:
         try:
@@ -231,7 +230,7 @@ class Meeting:
                 elif waited - since > patience:
                     break
             if waited > look_at and self._dog is not None:
-                look_at, gone = waited + 1, self._dog.gone()
+                look_at, gone = waited + 1, self._dog.gone("has_exited")
                 if (
                     left := [x for x in gone if x == 0 or not self._store.check([self._key(x)])]
                 ) and not is_done():

@@ -16,7 +16,8 @@ def forward_pass(shards: Shards, predict: shortage.Prediction) -> Iterator[None]
     """Replicas of a whole model communicate nothing in it, so one of them may evaluate alone."""
     is_shared = _communicates_forward(shards)
     shards.calls += is_shared
-    with turn(_name(shards, shards.calls)) if is_shared else nullcontext(), _explaining(shards, predict):
+    name = shards.qualified(f"call {shards.calls}")
+    with turn(name) if is_shared else nullcontext(), explaining(shards, predict):
         yield
 
 
@@ -28,7 +29,7 @@ def backward_pass(shards: Shards, call: Any) -> Iterator[Callable[[], None]]:
     else:
         number = shards.calls = shards.calls + 1
     # Ranks that differ in these would reduce in other groups, or add to gradients of other batches.
-    name = f"the backward of {_name(shards, number)}" + " inside no_sync" * (not shards.syncing)
+    name = shards.qualified(f"the backward of call {number}") + " inside no_sync" * (not shards.syncing)
     name += " into earlier gradients" * shards.has_gradients
     name += f" ({shards.failed_backwards} failed before)" * bool(shards.failed_backwards)
     shards.live_calls.discard(call)
@@ -39,7 +40,7 @@ def backward_pass(shards: Shards, call: Any) -> Iterator[Callable[[], None]]:
         is_writing = True
 
     try:
-        with turn(name), _explaining(shards, call.predict):
+        with turn(name), explaining(shards, call.predict):
             yield begin_writing
     except BaseException:
         shards.failed_backwards += is_writing
@@ -52,12 +53,8 @@ def _communicates_forward(shards: Shards) -> bool:
     return mesh.shard * mesh.call_size * mesh.ep > 1
 
 
-def _name(shards: Shards, number: int) -> str:
-    return f"call {number}" + f" of model {shards.number}" * (shards.number > 1)
-
-
 @contextmanager
-def _explaining(shards: Shards, predict: shortage.Prediction) -> Iterator[None]:
+def explaining(shards: Shards, predict: shortage.Prediction) -> Iterator[None]:
     """The error keeps its type and its first words, by which libraries know it."""
     try:
         yield

@@ -155,6 +155,8 @@ def _norms(cls: Sharded, tensors: Sequence[Any], order: float, dtype: torch.dtyp
 
     norms: dict[int, torch.Tensor] = {}
     for (group, _), indices in members.items():
+        if group is not None:  # A list that comes from a set has another order on each rank.
+            indices.sort(key=lambda at: tensors[at].ownership.name)
         chosen = [parts[at] for at in indices]
         if group is None:
             found = list(torch._foreach_norm(chosen, order, dtype=dtype))

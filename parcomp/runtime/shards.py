@@ -54,6 +54,8 @@ class Piece(NamedTuple):
 
 class Shards:
     def __init__(self, storage: Storage, mesh: Mesh, plan: Plan, seed: int | None) -> None:
+        # Among the job's models. It is first, so that ranks count alike where one runs out of memory below.
+        self.number = dog.count_model() if (dog := watchdog.current()) else 1
         compute, reduce = DTYPES[plan.precision], DTYPES[plan.reduce]
         self.storage, self.mesh, self.compute_dtype, self.reduce_dtype = storage, mesh, compute, reduce
         self.plan, self.device = plan, mesh.world.device
@@ -87,7 +89,6 @@ class Shards:
         # Whether any place in a pipeline gathers layers anew for each pass.
         places = map(storage.held_by, range(mesh.pp))
         self.gathers_each_pass = mesh.shard > 1 and any(layers_in_turn(x, plan) for x in places)
-        self.number = dog.count_model() if (dog := watchdog.current()) else 1  # among the job's models
 
         self.calls = 0  # that all ranks have made together
         self.live_calls: weakref.WeakSet[object] = weakref.WeakSet()  # that await backward
@@ -95,6 +96,10 @@ class Shards:
         self.is_spoilt = False  # whether .grad may hold a part of one of those
         self.syncing = True  # False inside no_sync
         self.unsynced = False  # whether .grad may hold a part that the other replicas have not seen
+
+    def qualified(self, name: str) -> str:
+        """Of a call or a parameter, told apart from those of the job's other models."""
+        return name + f" of model {self.number}" * (self.number > 1)
 
     def new_slice(self, size: int) -> torch.Tensor:
         """Memory for this rank's slice of a unit's masters, or of their gradients."""
@@ -158,7 +163,8 @@ class Shards:
         counts = slot.ep > 1 or self.mesh.is_first_copy
         copies = tuple(box for box, holders in held if holders[0] != rank or not counts)
         own = tuple(box for box, _ in held)
-        ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device, slot.name)
+        name = self.qualified(slot.name)
+        ownership = Ownership(slot.whole_shape, own, self.mesh.model_group, copies, self.device, name)
         anyone = (x for other in ranks if slot.has_copies for x in _in_whole(slot, boxes, other, ranks))
         return ownership, tuple(Copied(*x) for x in dict.fromkeys(anyone) if len(x[1]) > 1)
 

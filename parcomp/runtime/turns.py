@@ -5,7 +5,7 @@ that serves nothing else. No collective of the turn starts until all ranks have 
 the stream sees to that, and the host reads the outcome later, without waiting.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from parcomp.kernels.hold import hold_unless_opposite
 from parcomp.runtime import waits, watchdog
 from parcomp.runtime.draws import mix
-from parcomp.runtime.journal import OPENING, Turn
+from parcomp.runtime.journal import OPENING, Steps, Turn
 from parcomp.runtime.watchdog import Watchdog
 from parcomp.runtime.whereabouts import summary_of
 
@@ -30,10 +30,10 @@ def turn(name: str) -> Iterator[None]:
         return
     dog.check()
     journal = dog.journal
-    if journal.steps:
-        name += f" after {journal.steps} optimizer step{'s' * (journal.steps > 1)}"
+    if journal.steps.number:
+        name += f" after {journal.steps}"
     journal.turn = journal.latest = Turn(journal.latest.number + 1, name)
-    journal.steps = 0
+    journal.steps = Steps()
     try:
         _open(dog, name)
         journal.error = ""
@@ -93,16 +93,20 @@ def computing(layer: str) -> None:
         dog.journal.layer = layer
 
 
-def count_step() -> None:
-    """A rank that steps alone, or a micro-batch early, would mix new weights with the others' old ones."""
+def count_step(names: Iterable[str]) -> None:
+    """A rank that steps alone, or a micro-batch early, would mix new weights with the others' old ones.
+
+    `names` are those of the optimizer's parameters.
+    """
     if (dog := watchdog.current()) is not None:
-        dog.journal.steps += 1
+        number, digest = dog.journal.steps
+        dog.journal.steps = Steps(number + 1, digest + mix(*sorted(names)))
 
 
 def _open(dog: Watchdog, name: str) -> None:
     journal, roll, digest = dog.journal, dog.roll(), mix(name)
     assert roll is not None
-    if journal.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if journal.is_capturing:
         return
     # The digest and its negative. A copy from the host would wait for the device.
     extremes = torch.arange(1, -2, -2, device=journal.device).mul_(digest)

@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from datetime import timedelta
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -73,7 +74,8 @@ class Watchdog:
 
     def check(self) -> None:
         """Raises if the job has failed. It reads only what the device has finished."""
-        if self.has_failed or ((oldest := self.journal.oldest()) is not None and oldest.differs):
+        oldest = None if self.has_failed or self.journal.is_capturing else self.journal.oldest()
+        if self.has_failed or (oldest is not None and oldest.differs):
             raise ParcompError(self.fail(_APART))
 
     def fail(self, cause: str) -> str:
@@ -110,9 +112,9 @@ class Watchdog:
         self._post(ask=topic)
         return self._places(topic)
 
-    def gone(self) -> dict[int, Place]:
-        """The ranks that have said that they exit."""
-        return {x["rank"]: Place(x["text"], is_gone=True) for x in self._news() if x.get("is_gone")}
+    def gone(self, how: Literal["is_gone", "has_exited"] = "is_gone") -> dict[int, Place]:
+        """The ranks that have said that they leave the job. One that has not exited may yet finish a save."""
+        return {x["rank"]: Place(x["text"], is_gone=True) for x in self._news() if x.get(how)}
 
     def table(self, places: dict[int, Place]) -> str:
         if self._bulletin is None or self._bulletin.is_silent:
@@ -211,7 +213,8 @@ class Watchdog:
             self._bulletin.post(_NEWS, rank=self.rank, **note)
 
     def _print(self, text: str) -> None:
-        print(f"parcomp, rank {self.rank}: {text}\n", end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):  # The log's disk may be full, or its pipe closed.
+            print(f"parcomp, rank {self.rank}: {text}\n", end="", file=sys.stderr, flush=True)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
@@ -232,16 +235,24 @@ class Watchdog:
 
     def _leave(self) -> None:
         """The program has destroyed the process group."""
-        atexit.unregister(self._at_exit)
-        self._say_goodbye()
+        self._say_goodbye(has_exited=False)
         assert self._bulletin is not None
         self._bulletin.close()
+        # Last, since Python aborts if it ends while a thread is inside a call of the store.
+        atexit.unregister(self._at_exit)
 
-    def _say_goodbye(self) -> None:
+    def _say_goodbye(self, has_exited: bool = True) -> None:
         # A store in rank 0's process may be gone at the end of a healthy job, which torch reports at length.
         if self._store_lasts or self.journal.error:
-            text = f"{self.journal.error}, and exited" if self.journal.error else "has exited"
-            self._post(left=self.journal.latest.number, counts=self.journal.counts(), text=text, is_gone=True)
+            journal, did = self.journal, "exited" if has_exited else "destroyed the process group"
+            text = f"{journal.error}, and {did}" if journal.error else f"has {did}"
+            self._post(
+                left=journal.latest.number,
+                counts=journal.counts(),
+                text=text,
+                is_gone=True,
+                has_exited=has_exited,
+            )
 
     def _exit_if_on_gpu(self) -> None:
         """Aborting the collectives would let the program go on with whatever was in their buffers."""

@@ -162,8 +162,24 @@ def test_a_replica_may_evaluate_alone_but_not_step_alone(tmp_path):
     if rank == 0:
         torch.optim.SGD(model.parameters()).step()
     with pytest.raises(
-        CheckpointError, match=r"after 1 optimizer step while rank 1 .* after 0 optimizer steps"
+        CheckpointError, match=r"after 1 optimizer step .* while rank 1 .* after 0 optimizer steps"
     ):
         parcomp.save(tmp_path, {"model": model})
     with stopped("rank 0 .*: at the start of the backward of call 2 .* after 1 optimizer step"):
         step(1)(model, rank)
+
+
+@on_ranks(2, pool="doomed")
+def test_the_norm_of_another_model_of_the_same_shape():
+    models = [compiled(shard=2) for _ in range(2)]
+    with stopped(r"rank 1 on \S+: at the start of the 2-norm of \S+ of model 2"):
+        torch.nn.utils.get_total_norm(list(models[dist.get_rank()].parameters()))
+
+
+@on_ranks(2, pool="doomed")
+def test_the_step_of_another_optimizer():
+    model = compiled(shard=2)
+    step()(model, model.data_rank)
+    torch.optim.SGD(model.layers[model.data_rank].parameters()).step()
+    with stopped(*(rf"rank {rank} on \S+: at the start of call 2 after 1 optimizer step" for rank in (0, 1))):
+        model(*batch(0))
