@@ -5,6 +5,7 @@ import random
 import sys
 from itertools import chain
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -32,6 +33,8 @@ def held(device):
     return Held(*host, live_bytes(), 0)
 
 
+# A pipeline remembers its microbatches for the last 1,024 sizes. The warm-up fills a smaller cache.
+@mock.patch("parcomp.staged_executables._MOST_COUNTED", 16)
 def check_no_growth(steps, warm_up, **plan):
     model = parcomp.compile(Small(), parcomp.Plan(batch=16, seq_len=64, **plan), example=batch(0))
     optimizer, sizes = torch.optim.AdamW(model.parameters(), fused=True), random.Random(model.data_rank)
@@ -49,7 +52,8 @@ def check_no_growth(steps, warm_up, **plan):
         """No two in a row are alike, which would begin CUDA graphs."""
         return ((sizes.randint(1, 8) + step % 2 * 8, sizes.randint(2, 64)) for step in range(count))
 
-    before = train(chain([(16, 64), (1, 64)], drawn(warm_up)))
+    # The largest, and those so small that they may need a trace of their own.
+    before = train(chain([(16, 64), (1, 64), (1, 3), (1, 2)], drawn(warm_up)))
     after = train(drawn(steps))
     shown = f"{before} grew to {after}"
     assert after.tensors <= before.tensors and after.reserved <= before.reserved, shown
