@@ -27,6 +27,7 @@ class Microbatches:
     early: tuple[Source, ...] = ()
     cuts: Mapping[Source, int] = field(default_factory=dict)  # where each source has its rows
     joins: tuple[int | None, ...] = ()  # where each of the body's results has them; None for a sum
+    is_linear: bool = True  # whether the body's backward is known to be linear in its gradients
 
     @property
     def is_hindered(self) -> bool:
@@ -40,7 +41,7 @@ class Microbatches:
             return Backward.NONE
         to_inputs = any(isinstance(x, Value) for ends in program.reached for x in ends)
         is_one_sum = len(wanted) == 1 and not wanted[0].val.ndim
-        return Backward.INSIDE if is_one_sum and not to_inputs else Backward.AFTERWARDS
+        return Backward.INSIDE if is_one_sum and self.is_linear and not to_inputs else Backward.AFTERWARDS
 
     def account(self, program: Program) -> tuple[str, ...]:
         """For generated code and reports."""
@@ -53,7 +54,7 @@ class Microbatches:
             lines.append(f"Stage {stage} has {' to '.join([first, *rest[-1:]])}{also}.")
         if self.obstacle:
             return *lines, f"The call runs as one microbatch, since {self.obstacle}."
-        return *lines, _WHEN[self.backward(program)]
+        return *lines, _WHEN[self.backward(program)] if self.is_linear else _OWN_BACKWARD
 
 
 _WHEN = {
@@ -63,6 +64,10 @@ _WHEN = {
         "More than one sum can get a gradient, so all microbatches keep their activations until backward()."
     ),
 }
+_OWN_BACKWARD = (
+    "An operator has a backward of its own, which needs the true gradient, so all microbatches keep their "
+    "activations until backward()."
+)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def scatter(graph: Graph, write: Node, view: Node, parent: Node, value: Node) ->
         return call(graph, inverse, parent, value, *list(arguments(view).values())[1:])
     if op in (aten.reshape, aten.unsqueeze, aten.unflatten):
         return call(graph, aten.reshape.default, value, shape(parent))
-    if op in (aten.transpose, aten.t):
+    if op in (aten.transpose, aten.t, aten.mT, aten.numpy_T, aten.swapaxes, aten.swapdims):
         return call(graph, view.target, value, *view.args[1:])
     if op is aten.permute:
         order = [dim % val(view).ndim for dim in arguments(view)["dims"]]

@@ -1,35 +1,20 @@
 """Whatever the planner keeps, recomputes or offloads, the gradients are the unmodified model's."""
 
-import random
 import re
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 import parcomp
-from parcomp.passes.place import Changes, keys
 from tests.models import padded, ragged, tiny, tokens
 from tests.oracle import Trial, compare_gradients, one_batch, two_live_calls
+from tests.planner.chance import at_random
 from tests.ranks import on_ranks
 from tests.training.test_dropout import GPT2_DROPOUT, seeded_steps
 from tests.training.watching import from_every_rank, traces
 
 slow = pytest.mark.slow
-
-
-def at_random(program, job, budgets):
-    """Stands in for the planner. Each size of call gets other choices, and all ranks get the same."""
-    generator, recipe = random.Random(str(list(job.sizes.values()))), []
-    for step in program.steps:
-        names = sorted(keys(step.segment).values()) if step.layer is not None else []
-        share = generator.random()
-        recomputed = frozenset(x for x in names if generator.random() < share)
-        recipe.append(
-            Changes(recomputed, frozenset(x for x in names if generator.random() < 0.4) - recomputed)
-        )
-    return SimpleNamespace(fits=True, recipe=tuple(recipe), memory=SimpleNamespace(peak=0))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ from parcomp.passes.partition import mark_edges
 from parcomp.passes.partition.strategy import operands
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import dims
-from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows, given_and_lasting
+from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows, given_and_lasting, has_own_backward
 
 
 def split_batch(trace: Trace, tp: int) -> Microbatches:
@@ -83,6 +83,7 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
         early=tuple(named.values()),
         cuts={source: x.dim for source, x in held.items() if isinstance(x, Rows)},
         joins=tuple(x.dim if isinstance(x := proof.held[node], Rows) else None for node in joined),
+        is_linear=not any(map(has_own_backward, body)),
     )
 
 
@@ -101,6 +102,7 @@ def _as_one(trace: Trace, sources: tuple[Source, ...], tp: int, obstacle: str) -
         obstacle=obstacle,
         before=_function("before", given, ancestors(early), early),
         early=tuple(named.values()),
+        is_linear=not any(map(has_own_backward, body)),
     )
 
 
@@ -124,7 +126,10 @@ def _obstacle(proof: Proof, last: list[Node], joined: list[Node]) -> str:
     mixing = (x for x in mixing if not any(proof.held[y] in (Is.ADDEND, Is.JOINED) for y in operands(x)))
     if (cause := next(mixing, None)) is None:
         return "a result depends on a weight in another way than through the batch's rows"
-    return f"{packet(cause)} in {cause.meta.get('module') or 'the model'} may mix the batch's rows"
+    where = cause.meta.get("module") or "the model"
+    if has_own_backward(cause):
+        return f"an operator in {where} has a backward of its own, which may need the whole batch's gradient"
+    return f"{packet(cause)} in {where} may mix the batch's rows"
 
 
 def _without_edges(graph: Graph) -> Graph:

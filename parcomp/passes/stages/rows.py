@@ -23,7 +23,7 @@ from parcomp.passes.context.tokens import Tokens, Way
 from parcomp.passes.loss import SUM
 from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import TYPE_ONLY, rules_for
-from parcomp.passes.partition.strategy import operands, outputs
+from parcomp.passes.partition.strategy import is_foreign, operands, outputs
 from parcomp.passes.rowwise import RESHAPES, SCATTERS, dims, signature
 
 ELEMENTWISE_LOSSES = (aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss)
@@ -80,7 +80,7 @@ class Proof:
             found = self._sorting(node)
         else:
             # Equal layers make equal calls, which are proved once.
-            if (key := (signature(node), *read)) not in self._known:
+            if (key := (signature(node), has_own_backward(node), *read)) not in self._known:
                 self._known[key] = self._results(node, read)
             found = self._known[key]
         if is_given and (found is None or Is.ADDEND in found or is_check(node) or node in self.early):
@@ -104,8 +104,10 @@ class Proof:
             read = []
         rows = [x for x in read if isinstance(x, Rows)]
         if not rows and not has_size:
-            # Rows that share one draw must go on sharing it.
-            return None if is_random(node) or any(map(self._mentions, made)) else [Is.SAME] * len(made)
+            # Rows that share one draw must go on sharing it, and each microbatch has only an addend of the
+            # gradient of a value that they share.
+            is_once = is_random(node) or has_own_backward(node) or any(map(self._mentions, made))
+            return None if is_once else [Is.SAME] * len(made)
         if not rows:
             is_filled = op is aten.expand or (op in _FILLS and not self._fills_with_a_size(node))
             return [Rows(dim)] if is_filled and (dim := self._dim(node)) is not None else None
@@ -204,6 +206,13 @@ class Proof:
         if len(found) != 1 or self._varies(each := sympy.cancel(shape[found[0]] / self._batch)):
             return None
         return found[0] if _is_product(each) else None
+
+
+def has_own_backward(node: Node) -> bool:
+    """Whether a gradient passes through code that may not be linear in it, as one that clips it is not."""
+    if not is_foreign(node) or not any(x.meta["needs_grad"] for x in operands(node)):
+        return False
+    return all(isinstance(rule, FactorRule) and rule.is_users for rule in rules_for(node))
 
 
 def given_and_lasting(graph: Graph, updated: Collection[Source] = ()) -> tuple[set[Node], set[Node]]:
