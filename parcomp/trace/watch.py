@@ -10,6 +10,7 @@ import numpy
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
 from parcomp.torch_private import pytree
@@ -61,6 +62,14 @@ def _check_flag(tensor: torch.Tensor, wanted: bool) -> None:
         raise Refused("it changes requires_grad inside forward. Set that before compile, or use detach().")
 
 
+def _grad_fn(tensor: torch.Tensor) -> Any:
+    """Asked for a view's after a write, autograd takes the view again. That is no call of the model's."""
+    if tensor.is_inference() or not tensor._version:
+        return tensor.grad_fn
+    with disable_proxy_modes_tracing():
+        return tensor.grad_fn
+
+
 def _python_random_state() -> object:
     state: Any = numpy.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
@@ -77,7 +86,7 @@ class Watch(TorchFunctionMode):
     def check(self, values: Iterable[Any]) -> None:
         """Looks at values that the model is about to use or return, and at how it came by them."""
         for tensor in values:
-            made_by = tensor.grad_fn if isinstance(tensor, torch.Tensor) else None
+            made_by = _grad_fn(tensor) if isinstance(tensor, torch.Tensor) else None
             # torch.export would record the inside of such a Function, and forget its backward.
             if isinstance(made_by, BackwardCFunction) and not is_kept_whole(made_by._forward_cls):
                 raise Refused(

@@ -33,7 +33,14 @@ from parcomp.passes.partition import mark_edges
 from parcomp.passes.partition.strategy import operands
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import dims
-from parcomp.passes.stages.rows import ELEMENTWISE_LOSSES, Is, Proof, Rows, given_and_lasting, has_own_backward
+from parcomp.passes.stages.rows import (
+    ELEMENTWISE_LOSSES,
+    Is,
+    Proof,
+    Rows,
+    given_and_lasting,
+    has_own_backward,
+)
 
 
 def split_batch(trace: Trace, tp: int) -> Microbatches:
@@ -67,6 +74,8 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
     joined = sorted(filter(leaves_body, last))
     if obstacle := _obstacle(proof, sorted(last), joined):
         return whole(obstacle)
+    if _bypasses_body(graph, joined):
+        return whole("a result takes a gradient for an input alone")
 
     body = ancestors([*joined, *in_body], stop=lambda x: x in proof.early)
     early = sorted(body & proof.early)
@@ -130,6 +139,16 @@ def _obstacle(proof: Proof, last: list[Node], joined: list[Node]) -> str:
     if has_own_backward(cause):
         return f"an operator in {where} has a backward of its own, which may need the whole batch's gradient"
     return f"{packet(cause)} in {where} may mix the batch's rows"
+
+
+def _bypasses_body(graph: Graph, joined: list[Node]) -> bool:
+    """A data rank whose backward began at such a result would leave the others alone in their reductions."""
+    carrying = {x for x in joined if x.meta["needs_grad"]}
+    return any(
+        carrying.isdisjoint(ancestors([x], stop=lambda y: y in carrying or not y.meta["needs_grad"]))
+        for x in results(graph)
+        if x and x.meta["needs_grad"]
+    )
 
 
 def _without_edges(graph: Graph) -> Graph:
