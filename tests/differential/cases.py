@@ -64,7 +64,11 @@ LAYOUTS = {
 MOST_ROWS, SPLITS = 6, ("column", "row", "none")
 FROZEN = ("words.*", "project.*", "shared.*", "head.weight", "layers.0.*", "layers.1.*", "layers.*", "*.a.*")
 _ONLY_DRAWING = settings(
-    phases=[Phase.generate], database=None, deadline=None, derandomize=False, suppress_health_check=list(HealthCheck)
+    phases=[Phase.generate],
+    database=None,
+    deadline=None,
+    derandomize=False,
+    suppress_health_check=list(HealthCheck),
 )
 
 
@@ -95,7 +99,8 @@ def blueprints(draw, degrees, family):
     is_reordered = draw(one_of(False, False, False, True))
     return Blueprint(
         layers,
-        stem=draw(st.sampled_from(list(STEMS))),
+        # That one leaves the main input unread, and so `cp` without the sequence that it looks for.
+        stem=draw(st.sampled_from([x for x in STEMS if x != "as given" or "cp" not in degrees])),
         head=draw(st.sampled_from(list(HEADS))),
         order=(*draw(st.permutations(range(count))), draw(st.integers(0, 3))) if is_reordered else (),
         residual=draw(one_of(True, True, False)),
@@ -121,7 +126,7 @@ def plans(draw, degrees):
         pins = ("layers.0", "layers.*", "layers.*.part0", "head", "project")
         options["split"] = None, *(draw(st.dictionaries(one_of(*pins), one_of(*SPLITS), max_size=2)),) * 2
     if "pp" in degrees:
-        options |= {"microbatches": ("auto", "auto", "auto", 1, 2, 3), "interleave": (1, 1, 2)}
+        options |= {"microbatches": ("auto", "auto", "auto", "auto", 1, 2, 3), "interleave": (1, 1, 2)}
     chosen = {name: draw(st.sampled_from(values)) for name, values in options.items()}
     return degrees | {name: x for name, x in chosen.items() if x != options[name][0]}
 
@@ -140,7 +145,10 @@ def schedules(draw):
         seeded=some(one_of("all", "all", "first", "last"), 1, 2),
         mode=st.sampled_from(modes),
     )
-    backward, then = one_of("together", "in order", "reversed"), one_of("accumulate", "no_sync", "step", "zero")
+    backward, then = (
+        one_of("together", "in order", "reversed"),
+        one_of("accumulate", "no_sync", "step", "zero"),
+    )
     return draw(some(st.builds(Round, some(calls, 1, 2), backward, then), 1, 3))
 
 

@@ -51,7 +51,9 @@ def reference(case, masks, dtype):
     """A record for each data rank, with the gradients averaged over them."""
     oracle = Oracle(build(case.model).to(dtype), case.data_size)
     records = [Record(rank, [], {}) for rank in range(case.data_size)]
-    plays = (play(case, oracle.copies[x.data_rank], x.data_rank, x, masks[x.data_rank], dtype) for x in records)
+    plays = (
+        play(case, oracle.copies[x.data_rank], x.data_rank, x, masks[x.data_rank], dtype) for x in records
+    )
     for (number, then), *_ in zip(*plays, strict=True):
         shared = Record(0, [], {})
         finish_round(case, number, then, oracle.model, shared)
@@ -67,13 +69,15 @@ def check_masks(case, records, masks):
         if not all(torch.equal(*pair) for pair in pairs):
             raise Mismatch(f"masks differ between rank {rank} and another that shares its call")
     modes = [call.mode for round in case.rounds for call in round.calls]
-    drawn = [x for own in masks for call, mode in zip(own, modes, strict=True) if mode != "eval" for x in call]
+    drawn = [
+        x for own in masks for call, mode in zip(own, modes, strict=True) if mode != "eval" for x in call
+    ]
     if not drawn:
         return
     kept = torch.cat([x.flatten() for x in drawn]).double()
     if abs(kept.mean() - (1 - RATE)) > 6 * (RATE * (1 - RATE) / len(kept)) ** 0.5:
         raise Mismatch(f"masks keep {kept.mean():.2f} of {len(kept)} elements")
-    # Ranks, microbatches or layers with one seed repeat each other's runs of elements, which chance hardly does.
+    # Ranks, microbatches or layers that share a seed repeat each other's runs of elements.
     runs = kept.view(-1, 16)
     by_chance = len(runs) ** 2 / 2 * (RATE**2 + (1 - RATE) ** 2) ** 16
     if (repeats := len(runs) - len(runs.unique(dim=0))) > 3 + by_chance + 6 * by_chance**0.5:

@@ -89,7 +89,7 @@ class Drawn(nn.Module):
         self.head = nn.Linear(WIDTH, VOCAB)
 
     def forward(self, ids, features, keep, labels, detour=False, replayed=None):
-        blueprint, scope = self.blueprint, Scope(ids, keep, detour, self.shared, replayed)
+        blueprint, scope = self.blueprint, Scope(ids, features, keep, detour, self.shared, replayed)
         h = skip = STEMS[blueprint.stem](self, ids, features)
         for index in blueprint.order or range(len(self.layers)):
             h = self.layers[index % len(self.layers)](h, skip, scope)

@@ -20,6 +20,7 @@ class Scope:
     """What the parts of one call share."""
 
     ids: Tensor
+    features: Tensor
     keep: Tensor  # [batch, length], and true for each row's first token
     detour: bool
     shared: nn.Linear
@@ -225,16 +226,22 @@ class Clipped(torch.autograd.Function):
         return clip(grad)
 
 
-@torch.library.custom_op("tests::clipped_product", mutates_args=())
-def clipped_product(x: Tensor, y: Tensor) -> Tensor:
+def product(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).contiguous()
 
 
-clipped_product.register_fake(lambda x, y: x.new_empty(x.shape))
-clipped_product.register_autograd(
-    lambda ctx, grad: tuple(clip(grad) * other for other in reversed(ctx.saved_tensors)),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+def clipping_operator(name):
+    operator = torch.library.custom_op(f"tests::{name}", product, mutates_args=())
+    operator.register_fake(lambda x, y: x.new_empty(x.shape))
+    operator.register_autograd(
+        lambda ctx, grad: tuple(clip(grad) * other for other in reversed(ctx.saved_tensors)),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return operator
+
+
+# The ranks register a sharding rule for the second.
+clipped_product, ruled_product = map(clipping_operator, ("clipped_product", "ruled_product"))
 
 plain(
     "pointwise",
@@ -257,8 +264,11 @@ plain(
 )
 part("foreign", "its own backward", lambda m, x, y, s: Clipped.apply(x))
 part("foreign", "a weight's own backward", lambda m, x, y, s: x * Clipped.apply(m.a), a=weight(WIDTH))
+part("foreign", "an operator with a rule", lambda m, x, y, s: ruled_product(m.a(x), y.tanh()), a=linear())
 part("foreign", "an operator", lambda m, x, y, s: clipped_product(m.a(x), y.tanh()), a=linear())
-part("foreign", "a penalty's own backward", lambda m, x, y, s: s.penalties.append(Clipped.apply(y.mean())) or x)
+part(
+    "foreign", "a penalty's own backward", lambda m, x, y, s: s.penalties.append(Clipped.apply(y.mean())) or x
+)
 part("pointwise", "where", lambda m, x, y, s: torch.where(s.keep[..., None], x, y))
 part("pointwise", "filled", lambda m, x, y, s: x.masked_fill(~s.keep[..., None], 0.5))
 part("pointwise", "gathered", lambda m, x, y, s: x * y.gather(2, s.ids[..., None] % WIDTH).tanh())
@@ -466,6 +476,7 @@ def penalty(name, value, **members):
     part("outputs", name, apply, **members)
 
 
+part("outputs", "an input returned", lambda m, x, y, s: s.sides.append(s.features) or x)
 output("returned", lambda m, x, y: y)
 output("returned flat", lambda m, x, y: y.flatten(0, 1))
 output("returned length first", lambda m, x, y: y.transpose(0, 1))
@@ -479,7 +490,7 @@ penalty("a weight's penalty", lambda m, x, y: m.a.square().sum(), a=weight(WIDTH
 
 
 def mixture(name, chosen, early=False, balanced=False):
-    """In both forms that transformers has had, and with its grouped GEMM, since torch's traces only in bf16."""
+    """In both forms that transformers has had, and with its grouped GEMM: torch's traces only in bf16."""
 
     def apply(m, x, y, s):
         from transformers.integrations import moe  # noqa: F401

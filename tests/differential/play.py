@@ -8,7 +8,9 @@ from unittest import mock
 import torch
 
 import parcomp
+from parcomp.passes.partition import rules
 from tests.differential.models import build, inputs
+from tests.differential.parts import ruled_product
 from tests.oracle import gradients, no_sync
 from tests.planner.chance import at_random
 
@@ -93,8 +95,10 @@ def on_a_rank(case, fault=contextlib.nullcontext):
     with (
         warnings.catch_warnings(action="ignore"),
         mock.patch("parcomp.executables.place", planner) if case.placement else contextlib.nullcontext(),
+        mock.patch.dict(rules.TABLE),
         fault(),
     ):
+        parcomp.register_rule(ruled_product, "..., ... -> ...")
         try:
             example = (*example, first.detours[0], None) if case.example else None
             parcomp.compile(model, parcomp.Plan(**plan), example=example)

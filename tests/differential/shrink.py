@@ -25,7 +25,10 @@ def simpler(case):
     model, rounds = case.model, case.rounds
     yield "one rank", case._replace(world=1, plan=without(case.plan, *DEGREES, "microbatches", "interleave"))
     yield "one plain call", case._replace(rounds=(Round(),))
-    yield "degrees alone", case._replace(plan={x: n for x, n in case.plan.items() if x in DEGREES}, placement=0)
+    yield (
+        "degrees alone",
+        case._replace(plan={x: n for x, n in case.plan.items() if x in DEGREES}, placement=0),
+    )
     yield "layers alone", case._replace(model=Blueprint(model.layers))
     for index, round in enumerate(rounds):
         yield ("only", round), case._replace(rounds=(round,))
@@ -33,13 +36,18 @@ def simpler(case):
             yield ("only", call), case._replace(rounds=(Round((call,)),))
             for field, default in Call._field_defaults.items():
                 calls = tuple(x._replace(**{field: default}) for x in round.calls)
-                yield (field, index), case._replace(rounds=swapped(rounds, index, round._replace(calls=calls)))
+                yield (
+                    (field, index),
+                    case._replace(rounds=swapped(rounds, index, round._replace(calls=calls))),
+                )
     for index in reversed(range(len(model.layers)) if len(model.layers) > 1 else ()):
         layers = swapped(model.layers, index)
         yield ("layers", layers), case._replace(model=model._replace(layers=layers))
     for step in dict.fromkeys(step for layer in model.layers for step in layer):
         for new in ((), (("linear", 0, 0),)):
-            layers = tuple(tuple(y for x in layer for y in (new if x == step else [x])) for layer in model.layers)
+            layers = tuple(
+                tuple(y for x in layer for y in (new if x == step else [x])) for layer in model.layers
+            )
             yield (step, new), case._replace(model=model._replace(layers=layers))
     for field, default in Blueprint._field_defaults.items():
         yield field, case._replace(model=model._replace(**{field: default}))

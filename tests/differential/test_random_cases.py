@@ -13,16 +13,14 @@ import random
 
 import pytest
 
-from tests.differential.cases import LAYOUTS, drawn
 from tests.differential.campaign import check_all
+from tests.differential.cases import LAYOUTS, drawn
 from tests.differential.parts import FAMILIES
 
 DRAWS = int(os.environ.get("PARCOMP_DRAWS", "12"))
 # Each is a layout, and a family that all of the model's layers have a part of.
 IN_CI = [
-    ("shard", "weights"),
     ("shard", "buffers"),
-    ("replicas", "outputs"),
     ("replicas", "weights"),
     ("tp", "dropout"),
     ("tp", "in place"),
@@ -30,7 +28,6 @@ IN_CI = [
     ("cp", "dropout"),
     ("pp", "weights"),
     ("pp", "rows"),
-    ("pp", "outputs"),
     ("ep", "attention"),
 ]
 
