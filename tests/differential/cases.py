@@ -90,7 +90,7 @@ def blueprints(draw, degrees, family):
     kinds = []
     for _ in range(draw(one_of(1, 2, 2))):
         kind = list(draw(some(steps, 1, 3)))
-        for name in (draw(st.sampled_from(FAMILIES[x])) for x in needed):
+        for name in (draw(st.sampled_from(FAMILIES.get(x, [x]))) for x in needed):
             kind.insert(draw(st.integers(0, len(kind))), (name, 0, 1))
         kinds.append(tuple(kind))
     stages = degrees.get("pp", 1) * degrees.get("interleave", 1)
@@ -168,7 +168,7 @@ def cases(draw, layout, family):
 
 
 def drawn(layout, start=0, family=None):
-    """Cases without end, each of whose layers has a part of `family`. The same arguments give the same ones.
+    """Cases without end, which follow from the arguments. Each layer has `family`, or a part of that family.
 
     They come from many short runs. A long one mostly varies its earlier cases, which is too little news for
     what a case costs, and each run begins with the simplest case there is.

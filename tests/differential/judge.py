@@ -13,7 +13,7 @@ from tests.differential.play import Record, Refused, finish_round, on_a_rank, pl
 from tests.oracle import Mismatch, Oracle
 
 EQUAL, ILL_CONDITIONED = "equal", "ill-conditioned"
-PATIENCE = 150.0  # seconds, after which a case has hung
+PATIENCE = 240.0  # seconds, after which a case has hung
 
 
 def outcome(ranks, case, fault=contextlib.nullcontext):

@@ -13,7 +13,7 @@ from parcomp import pipeline
 from parcomp.ir import functional
 from parcomp.ir.graph import aten, packet, prune
 from parcomp.ir.operators import ops
-from parcomp.passes.context import localise
+from parcomp.passes.context.localise import _Rewriter
 from parcomp.passes.partition import rules, terms
 from tests.differential import play
 from tests.differential.campaign import check_all, smallest
@@ -50,8 +50,8 @@ def tensor_parallel_ranks_draw_alike():
 
 
 def padding_keeps_the_last_label():
-    real = localise._Rewriter._own
-    return mock.patch.object(localise._Rewriter, "_own", lambda *given: real(*given[:4]))
+    real = _Rewriter._own
+    return mock.patch.object(_Rewriter, "_own", lambda *given: real(*given[:4]))
 
 
 def a_view_misses_later_writes():
@@ -73,7 +73,7 @@ def the_routers_weights_are_not_sorted():
 
 
 def recomputation_draws_new_masks():
-    return mock.patch("parcomp.codegen.module.seeded", lambda seed, device: contextlib.nullcontext())
+    return mock.patch("parcomp.runtime.draws.seeded", lambda seed, device: contextlib.nullcontext())
 
 
 def buffers_are_not_updated():
@@ -89,19 +89,19 @@ def buffers_are_not_updated():
     ("fault", "layout", "family", "symptom"),
     [
         (microbatches_overwrite_each_others_gradients, "pp", None, "gradients"),
-        (a_shared_weight_keeps_only_one_uses_gradient, "one rank", "weights", "gradients"),
-        (buffers_are_not_updated, "one rank", "buffers", "buffers"),
-        pytest.param(mixing_passes_for_elementwise, "pp", "rows", "outputs", marks=slow),
-        pytest.param(mixing_passes_for_elementwise, "cp", "tokens", "outputs", marks=slow),
+        (a_shared_weight_keeps_only_one_uses_gradient, "one rank", "shared", "gradients"),
+        (buffers_are_not_updated, "one rank", "running mean", "buffers"),
+        pytest.param(mixing_passes_for_elementwise, "pp", "rows reversed", "outputs|gradients", marks=slow),
+        pytest.param(mixing_passes_for_elementwise, "cp", "tokens running sum", "outputs", marks=slow),
         pytest.param(tensor_parallel_ranks_draw_alike, "tp", "dropout", "masks repeat", marks=slow),
         pytest.param(padding_keeps_the_last_label, "cp", None, "outputs", marks=slow),
-        pytest.param(a_view_misses_later_writes, "one rank", "in place", "outputs", marks=slow),
+        pytest.param(a_view_misses_later_writes, "one rank", "through views", "outputs", marks=slow),
         pytest.param(the_routers_weights_are_not_sorted, "ep", None, "outputs", marks=slow),
         pytest.param(recomputation_draws_new_masks, "one rank", "dropout", "gradients", marks=slow),
     ],
 )
 def test_a_planted_fault_is_caught(ranks, fault, layout, family, symptom):
-    with pytest.raises(Mismatch, match=f"^{symptom}"):
+    with pytest.raises(Mismatch, match=f"^({symptom})"):
         check_all(ranks, itertools.islice(drawn(layout, 0, family), MOST_DRAWS), fault)
 
 

@@ -17,7 +17,7 @@ from tests.differential.campaign import check_all
 from tests.differential.cases import LAYOUTS, drawn
 from tests.differential.parts import FAMILIES
 
-DRAWS = int(os.environ.get("PARCOMP_DRAWS", "12"))
+DRAWS = int(os.environ.get("PARCOMP_DRAWS", "24"))
 # Each is a layout, and a family that all of the model's layers have a part of.
 IN_CI = [
     ("shard", "buffers"),
