@@ -19,11 +19,11 @@ SAVED = {"shard": 2, "tp": 2}
 MODEL = {"family": "qwen3", "tie_word_embeddings": True, "num_key_value_heads": 1}
 
 
-def unbroken(path):
-    state = runs.start(SAVED, **MODEL)
+def unbroken(path, plan=SAVED, others="ranks 1-3"):
+    state = runs.start(plan, **MODEL)
     runs.train(state, 2)
     if dist.get_rank() == 0:
-        absent = pytest.raises(parcomp.CheckpointError, match=r"ranks 1-3 did not call parcomp.save within")
+        absent = pytest.raises(parcomp.CheckpointError, match=f"{others} did not call parcomp.save within")
         with mock.patch.object(meeting, "SHORT_WAIT", 0.2), absent:
             parcomp.save(path, state)
         assert not path.exists()
@@ -67,6 +67,13 @@ def test_a_new_model_under_the_same_plan_resumes_bit_for_bit(ranks, saved):
     results = ranks.run(4, resumed, saved[0], SAVED)
     check(results, saved)
     assert results[0][1] == saved[2]
+
+
+@pytest.mark.slow
+def test_one_of_two_tensor_parallel_ranks_is_refused_and_a_new_model_resumes(ranks, tmp_path):
+    path, plan = tmp_path / "step-2", {"tp": 2}
+    _, losses, *_ = ranks.run(2, unbroken, path, plan, "rank 1")[0]
+    assert [found for _, found in ranks.run(2, resumed, path, plan)] == [losses] * 2
 
 
 @pytest.mark.parametrize(

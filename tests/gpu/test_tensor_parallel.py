@@ -9,6 +9,7 @@ from parcomp.runtime.exchange import Exchange
 from tests.gpu.races import check_under_every_delay, delayed
 from tests.models import padded, ragged, tiny
 from tests.oracle import Mismatch, Trial, one_batch
+from tests.partition.test_language_models import check_left_padding_changes_no_real_token
 from tests.partition.test_plain_modules import check_masks
 from tests.ranks import on_ranks
 
@@ -30,6 +31,11 @@ def test_training_matches_under_every_delay(family, shard, tp, precision, recomp
 @on_ranks(4, pool="gpu_ranks")
 def test_a_left_padded_batch_in_bf16_with_shared_kv_heads(family):
     Trial(tiny(family), tp=4, precision="bf16").check_in_bf16(one_batch(padded, where="left"))
+
+
+@on_ranks(2, pool="gpu_ranks")
+def test_left_padding_changes_no_real_token():
+    check_left_padding_changes_no_real_token()
 
 
 @on_ranks(4, pool="gpu_ranks")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parcomp import kernels
-from tests.kernels.oracle import ACTIVATIONS, assert_rounds, with_gradients
+from tests.kernels.oracle import ACTIVATIONS, assert_rounds, plain_gated, plain_rms_norm, with_gradients
 from tests.kernels.test_large import BF16, LAST, huge, randn, seed_and_free  # noqa: F401
 from tests.kernels.test_norm_rotary import plain_norm_rotary
 
@@ -51,3 +51,19 @@ def test_embedding_gradient_reaches_the_last_rows():
     size, grad = 2**31 // 4096 + 16, randn(8, 4096)
     tokens = torch.arange(size - 8, size, device="cuda")
     assert torch.equal(kernels.embedding_grad(grad, tokens, size)[LAST], grad)
+
+
+def test_norm_with_a_residual_reaches_the_last_rows():
+    x, residual, weight = huge(4096), huge(4096), randn(4096)
+    expected = residual[LAST] + plain_rms_norm(x[LAST].float(), weight.float(), 0.01, 1.0)
+    assert_rounds(kernels.rms_norm_add(x, weight, residual, 0.01, 1.0)[0][LAST], expected, BF16)
+
+
+def test_gate_of_two_tensors_and_joined_gradients_reach_the_last_rows():
+    gate, up = huge(4096), huge(4096)
+    grad, both = zeros_before_the_last_rows(*gate.shape), torch.cat([gate[LAST], up[LAST]], 1)
+    y, (expected,) = with_gradients(plain_gated, (both,), [grad[LAST]])
+    assert_rounds(kernels.gated_pair(gate, up, "silu")[LAST], y, BF16)
+    whole, sums = kernels.join_gradients(kernels.gated_pair_backward(grad, gate, up, "silu"))
+    assert_rounds(whole[LAST], expected, BF16)
+    assert_rounds(sums, whole[LAST].float().sum(0), BF16)

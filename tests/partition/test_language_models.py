@@ -6,7 +6,16 @@ import torch.distributed as dist
 
 import parcomp
 from tests.models import VOCAB, on_meta, packed, padded, ragged, tiny, tokens, with_lora, with_prompt
-from tests.oracle import Trial, accumulate, compare, compare_gradients, one_batch, two_live_calls, weights
+from tests.oracle import (
+    Trial,
+    accumulate,
+    compare,
+    compare_gradients,
+    compare_in_bf16,
+    one_batch,
+    two_live_calls,
+    weights,
+)
 from tests.ranks import on_ranks
 from tests.training.test_dropout import GPT2_DROPOUT, seeded_steps
 from tests.training.watching import from_every_rank, traces
@@ -161,6 +170,33 @@ def test_dropout_is_replayed_shared_by_a_group_and_different_between_data_ranks(
 def test_bf16_on_a_left_padded_batch():
     trial = Trial(tiny("gemma3_text"), tp=2, precision="bf16")
     trial.check_in_bf16(one_batch(padded, where="left"))
+
+
+def check_left_padding_changes_no_real_token():
+    """In bf16. Each row alone is the unpadded run, and the unmodified model in bf16 says how near is near."""
+    trial, batch = Trial(tiny(), tp=2, precision="bf16"), padded(0, "left")
+    trial.check_in_bf16(one_batch(padded, where="left"))
+    ids, real = batch["input_ids"], batch["attention_mask"].bool()
+
+    def row_by_row(model):
+        return torch.cat([model(row[kept][None]).logits[0] for row, kept in zip(ids, real, strict=True)])
+
+    rounded = tiny()
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    with torch.no_grad():
+        logits = trial.model(ids, batch["attention_mask"]).logits.cpu()
+        got, want, yardstick = (
+            {"logits": x.float()} for x in (logits[real], *map(row_by_row, (tiny(), rounded)))
+        )
+    assert logits.isfinite().all()
+    compare_in_bf16(got, want, yardstick)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_left_padding_changes_no_real_token():
+    check_left_padding_changes_no_real_token()
 
 
 @on_ranks(2)

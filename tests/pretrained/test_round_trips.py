@@ -1,6 +1,8 @@
 """What transformers wrote loads bit for bit, each rank reading its own part, and exports as it was."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import parcomp
 from tests.models import VOCAB, on_meta, ragged, tiny, tokens
 from tests.oracle import Trial, compare, one_batch, weights
 from tests.pretrained.files import assert_same, bytes_read, on_first_rank, saved, small_chunks, state, stored
-from tests.ranks import on_ranks
+from tests.ranks import clean_environment, on_ranks
 from tests.training.plain_models import ConvNet, FewRows, TiedLinears, build, draw
 
 slow = pytest.mark.slow
@@ -94,6 +96,35 @@ def test_tied_model_from_meta_trains_and_exports_tied_and_unpadded(tmp_path):
     ids = tokens(0)["input_ids"]
     with torch.no_grad():
         compare("logits", {"logits": model.eval()(ids).logits}, {"logits": plain(ids).logits})
+
+
+def train_and_export(folder, plan):
+    trial = Trial(tiny(), example=tokens(0) | {"num_items_in_batch": 1.0}, **plan)
+    trial.train(one_batch(tokens))
+    trial.model.save_pretrained(folder)
+    with torch.no_grad():
+        return trial.oracle.model(tokens(1)["input_ids"]).logits
+
+
+WITHOUT_PARCOMP = """
+import sys
+sys.modules["parcomp"] = None
+import torch, transformers
+model, report = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+assert not any(report.values()), report
+torch.save(model(torch.load(sys.argv[2])).logits.detach(), sys.argv[2])
+"""
+
+
+@slow
+@pytest.mark.parametrize(("world", "plan"), [(2, {"tp": 2}), (4, {"shard": 2, "tp": 2})], ids=str)
+def test_export_of_an_uneven_vocabulary_gives_the_same_logits_without_parcomp(ranks, tmp_path, world, plan):
+    folder, file = tmp_path / "out", tmp_path / "tensor.pt"
+    want = ranks.run(world, train_and_export, folder, plan)[0]
+    assert {stored(folder)[f"{x}.weight"].shape for x in ("model.embed_tokens", "lm_head")} == {(VOCAB, 64)}
+    torch.save(tokens(1)["input_ids"], file)
+    subprocess.run([sys.executable, "-c", WITHOUT_PARCOMP, folder, file], check=True, env=clean_environment())
+    compare("logits", {"logits": torch.load(file)}, {"logits": want})
 
 
 @pytest.mark.parametrize(("world", "plan"), [(4, {"shard": 2, "tp": 2}), (3, {"shard": 3})])

@@ -16,7 +16,7 @@ from tests.oracle import (
     two_live_calls,
 )
 from tests.ranks import kept, on_ranks
-from tests.training.watching import calls_to, traces
+from tests.training.watching import calls_to, from_every_rank, traces
 
 
 def llama():
@@ -40,11 +40,12 @@ def mean_loss(batch_of):
     return step
 
 
-def check_against_one_call(trial, batch):
-    """The gradients are those of the mean loss of a single call on the whole global batch."""
+def check_against_one_call(trial, batch, losses):
+    """The loss and the gradients are those of the mean of a single call on the whole global batch."""
     oracle = Oracle(tiny(), 1)
-    oracle.run(mean_loss(lambda _: batch))
+    (loss,) = oracle.run(mean_loss(lambda _: batch))
     compare_gradients(gradients(trial.model), gradients(oracle.model))
+    compare("losses", {"mean": sum(from_every_rank(sum(losses))) / trial.size}, {"mean": loss})
 
 
 def rows_of(batch, start, stop):
@@ -56,15 +57,15 @@ def test_ranks_with_6_and_30_labels_give_one_mean_over_the_global_batch():
     trial, batch = llama(), with_prompt(tokens(0, rows=6), [9, 9, 9, 0, 0, 0])
     result = trial.run(accumulate(lambda rank: [rows_of(batch, 3 * rank, 3 * rank + 3)]))
     assert result["num_items"].item() == 18
-    check_against_one_call(trial, batch)
+    check_against_one_call(trial, batch, result["losses"])
 
 
 @pytest.mark.parametrize("pieces", [1, 2, 4])
 @on_ranks(2)
 def test_the_cut_into_micro_batches_does_not_change_the_gradient(pieces):
     trial, batch, size = llama(), with_prompt(tokens(0, rows=8), [0, 9, 3, 7, 1, 10, 5, 2]), 4 // pieces
-    trial.run(accumulate(lambda r: [rows_of(batch, i, i + size) for i in range(4 * r, 4 * r + 4, size)]))
-    check_against_one_call(trial, batch)
+    step = accumulate(lambda r: [rows_of(batch, i, i + size) for i in range(4 * r, 4 * r + 4, size)])
+    check_against_one_call(trial, batch, trial.run(step)["losses"])
 
 
 @on_ranks(2)
@@ -157,6 +158,21 @@ def test_calls_without_labels_match_down_to_one_token():
 
     # With one token the true gradients of q and k are zero, so a longer call goes with it.
     llama().check(step(3, 7), step(1, 1), step(2, 1), step(1, 5))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_an_unpadded_example_leaves_no_stale_branch_for_padding_or_one_token():
+    def unpadded(seed, **sizes):
+        return padded(seed, "none", **sizes)
+
+    def next_token(model, rank):
+        batch = unpadded(rank, length=1)
+        return model(batch["input_ids"], batch["attention_mask"]).logits.detach()
+
+    trial = Trial(tiny(), example=unpadded(0) | {"num_items_in_batch": 1.0}, shard=2)
+    for step in (one_batch(unpadded), one_batch(padded, where="left"), next_token, one_batch(unpadded, 1)):
+        trial.check(step)
 
 
 @on_ranks(2)

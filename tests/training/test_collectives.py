@@ -1,13 +1,20 @@
 """What ranks send each other: tied weights once, and nothing across replicas inside `no_sync`."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 
+import parcomp
+from parcomp.ir.schedule import Action
+from parcomp.passes.schedule import itinerary
+from tests.lowering import lower
 from tests.models import ragged, tiny
 from tests.oracle import Trial, backward_through, no_sync, one_batch
 from tests.ranks import on_ranks
 from tests.training.plain_models import Branching, Gpt, Mlp, TiedLinears, build, call, draw
-from tests.training.watching import collectives
+from tests.training.watching import collectives, from_every_rank, storage_bytes
 
 
 def check_sent_once(trial, step, weight):
@@ -31,6 +38,32 @@ def test_weight_shared_by_two_linears_is_gathered_once_and_reduced_once():
     trial = Trial(build(TiedLinears), shard=2)
     assert trial.model.first.weight is trial.model.second.weight
     check_sent_once(trial, call(TiedLinears), trial.model.first.weight)
+    stored = storage_bytes(p.local for p in trial.model.parameters())
+    assert trial.model.first.weight.nbytes / 2 < stored < trial.model.first.weight.nbytes
+
+
+def test_weight_shared_by_two_linears_has_one_place_one_gather_and_one_reduction_in_the_schedule():
+    schedule = lower(build(TiedLinears), *draw(TiedLinears, 0), shard=2)
+    (unit,) = (unit for unit, _, slot in schedule.program.storage.slots() if slot.shape == (96, 96))
+    for action in (Action.GATHER, Action.REDUCE):
+        assert sum(task.action is action and task.subject == unit for task in schedule.tasks) == 1
+
+
+@on_ranks(2)
+def test_ranks_with_different_hash_seeds_run_the_same_program():
+    model = parcomp.compile(tiny(), parcomp.Plan(shard=2))
+    assert len(set(from_every_rank(hash("a set's order")))) == 2
+    assert len(set(from_every_rank(model.generated_code))) == 1
+
+
+@on_ranks(2)
+def test_a_rank_whose_collectives_come_in_another_order_stops_all_in_compile():
+    def reordered(*given):
+        return list(itinerary(*given))[:: -1 if dist.get_rank() else 1]
+
+    refusal = pytest.raises(parcomp.PlanError, match="disagree about the order of collectives")
+    with mock.patch("parcomp.api.itinerary", reordered), refusal:
+        parcomp.compile(build(Mlp), parcomp.Plan(shard=2))
 
 
 @on_ranks(2)

@@ -6,10 +6,12 @@ import torch.distributed as dist
 from torch import nn
 
 import parcomp
-from tests.models import on_meta, tiny, tiny_config
-from tests.oracle import ADAMW, Trial, compare, weights, whole
+from tests.models import on_meta, tiny, tiny_config, tokens
+from tests.oracle import ADAMW, Trial, compare, one_batch, weights, whole
 from tests.ranks import on_ranks
 from tests.training.plain_models import ConvNet, FewRows, Gpt, Mlp, build, call
+
+slow = pytest.mark.slow
 
 
 def outline(model):
@@ -40,6 +42,41 @@ def grouped(model):
         {"params": rest, "weight_decay": 0.0, "lr": 1e-3},
     ]
     return torch.optim.AdamW(groups, **ADAMW)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan"),
+    [
+        ("llama", {"tp": 2}),
+        pytest.param("llama", {"shard": 2}, marks=slow),
+        pytest.param("llama", {"shard": 1}, marks=slow),
+        pytest.param("llama", {"cp": 2}, marks=slow),
+        pytest.param("llama", {"pp": 2}, marks=slow),
+        pytest.param("llama", {"shard": 2, "offload": "optimizer"}, marks=slow),
+        pytest.param("mixtral", {"ep": 2}, marks=slow),
+    ],
+    ids=str,
+)
+@on_ranks(2)
+def test_groups_by_ndim_and_by_name_are_the_originals_under_every_plan(family, plan):
+    groups = []
+
+    def make(model):
+        def kind(name, parameter):
+            return 0 if parameter.ndim < 2 else 1 if "embed" in name else 2
+
+        named = [[x for x in model.named_parameters() if kind(*x) == n] for n in range(3)]
+        options = {"weight_decay": 0.0}, {"lr": 1e-3}, {}
+        optimizer = torch.optim.AdamW(
+            [{"params": x} | own for x, own in zip(named, options, strict=True)], **ADAMW
+        )
+        groups.append([group["param_names"] for group in optimizer.param_groups])
+        return optimizer
+
+    trial = Trial(tiny(family), example=tokens(0) | {"num_items_in_batch": 1.0}, **plan)
+    assert outline(trial.model) == outline(trial.oracle.model)
+    trial.train(one_batch(tokens), optimizer=make)
+    assert groups[0] == groups[1] and all(groups[0])
 
 
 @pytest.mark.parametrize(("kind", "shard"), [(Gpt, 2), (FewRows, 2), (FewRows, 1)])
