@@ -6,7 +6,7 @@ arguments. Differentiating that operator traces the Function's backward, and lea
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from parcomp.ir.sizes import SYMBOLIC
-from parcomp.torch_private import pytree
+from parcomp.torch_private import FakeTensor, pytree
 from parcomp.trace.signature import PLAIN
 from parcomp.trace.watch import Refused, Watch, is_kept_whole
 
@@ -207,10 +207,13 @@ def _differentiate(backward: _Backward, held: dict[str, Sequence[Any]]) -> list[
         return structure, [(id(x), getattr(x, "_version", 0)) for x in leaves]
 
     before, grads = observe(), list(map(gradient, backward.grads))
-    watch, dependence = Watch(backward.compute), _Dependence([x for x in held["results"] if x is not None])
-    with watch, dependence:
+    dependence = _Dependence([x for x in held["results"] if x is not None])
+    # What follows a pipeline's microbatches comes here in every backward, and a watch seeds the generator.
+    is_traced = any(isinstance(x, FakeTensor) for x in held["results"])
+    with Watch(backward.compute) if is_traced else nullcontext() as watch, dependence:
         returned = function.backward(_Context(**state), *grads)
-    watch.check(())
+    if watch:
+        watch.check(())
     if observe() != before:
         raise _refusal(function, "whose backward changes what it is given", "Work on a copy.")
     returned = returned if isinstance(returned, tuple) else (returned,)
