@@ -6,7 +6,7 @@ from collections import Counter
 from tests.differential.judge import EQUAL, ILL_CONDITIONED, outcome
 from tests.differential.shrink import shrink
 
-# About one in eight is refused, mostly for `microbatches` or a `split` that the drawn model cannot have.
+# A sound compiler refuses far fewer, mostly for `microbatches` or a `split` that the drawn model cannot have.
 LEAST_EQUAL = 1 / 2
 
 

@@ -495,7 +495,7 @@ def mixture(name, chosen, early=False, balanced=False):
     def apply(m, x, y, s):
         from transformers.integrations import moe  # noqa: F401
 
-        grouped, flat = torch.ops.transformers.grouped_mm_fallback, x.flatten(0, 1)
+        grouped, flat = torch.ops.transformers.grouped_mm_fallback, x.tanh().flatten(0, 1)
         shares = m.router(flat).softmax(-1)
         scales, choices = shares.topk(chosen)
         keys, order = choices.reshape(-1).sort()

@@ -85,6 +85,7 @@ def finish_round(case, number, then, model, record):
 
 def on_a_rank(case, fault=contextlib.nullcontext):
     model, plan = build(case.model), case.plan | ({"memory": "1GiB"} if case.placement else {})
+    seed = torch.initial_seed()
     first = next(call for round in case.rounds for call in round.calls)
     example = inputs(max(2, *first.rows), max(2, *first.lengths), 0)
     example[1].requires_grad_(case.input_grad)
@@ -107,4 +108,5 @@ def on_a_rank(case, fault=contextlib.nullcontext):
                 finish_round(case, number, then, model, record)
         except parcomp.ParcompError as error:
             return Refused(f"{type(error).__name__}: {error}")
+    assert torch.initial_seed() == seed, "the generator was seeded, and later masks would repeat"
     return record

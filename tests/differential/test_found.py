@@ -25,6 +25,11 @@ def test_a_backward_that_clips_a_weights_gradient_gets_that_of_all_microbatches(
     assert outcome(ranks, Case(layers("a weight's own backward"), 2, {"pp": 2})) == EQUAL
 
 
+def test_a_backward_of_its_own_after_the_microbatches_leaves_the_generator_alone(ranks):
+    case = Case(layers("linear", "a penalty's own backward"), 2, {"pp": 2, "microbatches": 2})
+    assert outcome(ranks, case) == EQUAL
+
+
 @slow
 def test_a_data_rank_whose_gradient_reaches_only_an_input_joins_the_pipelines_reductions(ranks):
     rounds = (Round((Call(seeded=("last", "all")),)),)

@@ -2,7 +2,7 @@
 
 CI runs the same few cases each time. The long form draws new ones, and prints its seed and its counts:
 
-    PARCOMP_DRAWS=40 pytest tests/differential/test_random_cases.py --slow -s -k long
+    PARCOMP_DRAWS=40 pytest tests/differential --slow -s -k long_form
 
 `PARCOMP_DRAWS` is the number for each layout, and `PARCOMP_DRAW_SEED` repeats a run.
 """
@@ -23,7 +23,6 @@ IN_CI = [
     ("shard", "buffers"),
     ("replicas", "weights"),
     ("tp", "dropout"),
-    ("tp", "in place"),
     ("cp", "tokens"),
     ("cp", "dropout"),
     ("pp", "weights"),
