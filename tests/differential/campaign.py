@@ -1,6 +1,7 @@
 """Runs many cases, and holds them to a quota, so that refusing everything does not pass."""
 
 import contextlib
+import itertools
 from collections import Counter
 
 from tests.differential.judge import EQUAL, ILL_CONDITIONED, outcome
@@ -11,9 +12,12 @@ LEAST_EQUAL = 1 / 2
 
 
 def check_all(ranks, cases, fault=contextlib.nullcontext, shrinking=False):
-    """Returns how many had each outcome. The first failure is raised, with its case as a note."""
-    counts, others = Counter(), []
-    for case in cases:
+    """Returns how many had each outcome. The first failure is raised, with its case as a note.
+
+    A case that is refused for its microbatches is also run as the refusal advises.
+    """
+    counts, others, again = Counter(), [], []
+    for case in itertools.chain(cases, again):
         try:
             found = outcome(ranks, case, fault)
         except Exception as error:
@@ -23,6 +27,8 @@ def check_all(ranks, cases, fault=contextlib.nullcontext, shrinking=False):
             raise
         counts[found if found in (EQUAL, ILL_CONDITIONED) else "refused"] += 1
         others += [found] * (found != EQUAL)
+        if "Use microbatches=1" in found and case.plan.get("microbatches", 1) != 1:
+            again.append(case._replace(plan=case.plan | {"microbatches": 1}))
     assert counts[EQUAL] > LEAST_EQUAL * counts.total(), "too few were compared:\n" + "\n".join(others)
     return counts
 
