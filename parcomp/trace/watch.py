@@ -62,7 +62,7 @@ def _check_flag(tensor: torch.Tensor, wanted: bool) -> None:
         raise Refused("it changes requires_grad inside forward. Set that before compile, or use detach().")
 
 
-def _grad_fn(tensor: torch.Tensor) -> Any:
+def _grad_fn(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
     """Asked for a view's after a write, autograd takes the view again. That is no call of the model's."""
     if tensor.is_inference() or not tensor._version:
         return tensor.grad_fn
@@ -86,7 +86,7 @@ class Watch(TorchFunctionMode):
     def check(self, values: Iterable[Any]) -> None:
         """Looks at values that the model is about to use or return, and at how it came by them."""
         for tensor in values:
-            made_by: Any = _grad_fn(tensor) if isinstance(tensor, torch.Tensor) else None
+            made_by = _grad_fn(tensor) if isinstance(tensor, torch.Tensor) else None
             # torch.export would record the inside of such a Function, and forget its backward.
             if isinstance(made_by, BackwardCFunction) and not is_kept_whole(made_by._forward_cls):
                 raise Refused(
