@@ -149,7 +149,9 @@ class Executables:
     def _refusal(self, sizes: tuple[int, ...], shortfall: str) -> str:
         call = ", ".join(f"{name}={n}" for name, n in zip(self.program.symbols.names(), sizes, strict=True))
         is_alone = self._target.machine.world == call_ranks(self._target.plan)
-        others = " Other ranks wait for this call, so end the job." * (not is_alone)
+        others = " Other ranks wait for this call: make a smaller one in its place, or end the job." * (
+            not is_alone
+        )
         return (
             f"a call with {call or 'these inputs'} does not fit. {shortfall} Make the call smaller, or "
             f"declare batch, seq_len and accumulate, so that compile plans for them.{others}"

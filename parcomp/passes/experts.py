@@ -49,8 +49,11 @@ _ROWS = (aten.index, "x", [(aten.floor_divide, "order", "each")])
 _UNSORTED = (aten.reshape, (aten.index_copy, "blank", 0, "order", "result"), "by token")
 _WEIGHTED_LATE = (aten.mul, _UNSORTED, (aten.unsqueeze, "weights", Either(-1, 2)))
 _SCALES = (aten.unsqueeze, (aten.index, (aten.reshape, "weights", ["all"]), ["order"]), Either(-1, 1))
-_PLACES = (aten.index_put, "blank", ["order"], "numbers")
-_WEIGHTED_EARLY = (aten.reshape, (aten.index, (aten.mul, "result", _SCALES), [_PLACES]), "by token")
+_WEIGHTED_EARLY = (
+    aten.reshape,
+    (aten.index_copy, "blank", 0, "order", (aten.mul, "result", _SCALES)),
+    "by token",
+)
 _SUM = (aten.sum, Either(_WEIGHTED_LATE, _WEIGHTED_EARLY), [Either(1, -2)])
 _MASKED = (aten.masked_fill, "rows", (aten.unsqueeze, (aten.ge, _KEYS, "limit"), Either(-1, 1)), 0.0)
 # These hand a router's choices on as they are.
@@ -214,8 +217,6 @@ def _mixture(node: Node) -> _Mixture | None:
         and same(val(node).shape, [tokens, val(found["result"]).shape[1]])
         and same(val(found["blank"]).shape[:1], val(slots).shape)
         and found["by token"][1:-1] == [rows["each"]]
-        and ("numbers" not in found or found["numbers"].target is aten.arange.default)
-        and ("numbers" not in found or same(val(found["numbers"]).shape, val(slots).shape))
     )
     activation = gate.get("activation") or ACTIVATION_NAMES[gate.get("approximate")]
     return _Mixture(x, choices, weights, gate_up, activation, down) if fits else None

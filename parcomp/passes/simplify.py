@@ -1,6 +1,7 @@
 """Gives equal computations one spelling, so that later passes have one form to look for."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ _SLICE_END = 2**63 - 1
 
 def simplify(trace: Trace, fuse: bool) -> Trace:
     """With `fuse`, products with a weight matrix become parcomp's `linear`."""
-    for rule in (spell_slice, drop_identity, *((spell_linear, lift_reshapes, spell_gelu) if fuse else ())):
+    fusing = (spell_linear, lift_reshapes, spell_gelu) if fuse else ()
+    for rule in (spell_slice, drop_identity, spell_unsort, *fusing):
         rewrite(trace.graph, rule)
     return trace
 
@@ -80,6 +82,21 @@ def spell_slice(graph: Graph, node: Node) -> Node | None:
     if not picked or picked[0] < 0 or picked != list(range(length)[picked[0] : picked[-1] + 1]):
         return None
     return call(graph, aten.slice.Tensor, x, dim, picked[0], picked[-1] + 1)
+
+
+_INVERSE = (aten.index_put, "blank", ["order"], "numbers")
+
+
+def spell_unsort(graph: Graph, node: Node) -> Node | None:
+    """Reading rows by the inverse of a sort's order is writing them by that order, which needs no range."""
+    found = next(matches((aten.index, "x", [_INVERSE]), node), None)
+    if not found or next(matches((operator.getitem, (aten.sort, "keys"), 1), found["order"]), None) is None:
+        return None
+    x, order, numbers = node.all_input_nodes[0], found["order"], found["numbers"]
+    shapes = val(x).shape[:1], val(found["blank"]).shape, val(numbers).shape
+    if numbers.target is not aten.arange.default or not all(same(s, val(order).shape) for s in shapes):
+        return None
+    return call(graph, aten.index_copy.default, call(graph, aten.empty_like.default, x), 0, order, x)
 
 
 _LINEAR = (aten.linear, "x", "weight", "bias")

@@ -58,9 +58,9 @@ def rows(seed, length=5):
     return torch.randn(3, length + seed, WIDTH, generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("early", "cp"), [(False, 1), (True, 1), (True, 2)])
 @on_ranks(2)
-def test_a_plain_modules_experts_are_dealt_out(early):
+def test_a_plain_modules_experts_are_dealt_out(early, cp):
     def step(model, rank):
         backward_through(model(rows(rank)))
         return ()
@@ -68,8 +68,9 @@ def test_a_plain_modules_experts_are_dealt_out(early):
     model = mixtures(early)
     for layer in model:  # Rounding cannot change so clear a choice, which leaves two experts without a token.
         layer.scores.bias.data += torch.tensor([9.0, 0, 0, 9])
-    trial = Trial(model, example=(rows(0),), ep=2, precision="bf16")
+    trial = Trial(model, example=(rows(0),), ep=2, cp=cp, precision="bf16")
     trial.check_in_bf16(step)
+    assert model.generated_code.count("cp.gather_tokens(") <= 1  # the output
     assert "ep.dispatch(" in model.generated_code and "grouped_mm" not in model.generated_code
 
 

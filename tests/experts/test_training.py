@@ -174,13 +174,7 @@ def test_eval_and_generate(shard):
 )
 @on_ranks()
 def test_a_checkpoint_moves_to_a_plan_without_ep_and_back(tmp_path, world, plan):
-    states = [runs.start(x, "qwen3_moe", seed, layers=1) for seed, x in enumerate((plan, {"shard": 2}))]
-    for step, (saving, loading) in enumerate((states, states[::-1])):
-        runs.train(saving, 1)
-        parcomp.save(tmp_path / str(step), saving)
-        parcomp.load(tmp_path / str(step), loading)
-        runs.assert_same(runs.contents(loading), runs.contents(saving))
-        assert runs.train(loading, 2) == pytest.approx(runs.train(saving, 2), rel=1e-5)
+    runs.check_moves_to_plain_shards_and_back(tmp_path, plan, family="qwen3_moe", layers=1)
 
 
 @slow

@@ -51,7 +51,10 @@ def test_ranks_may_list_the_gradients_of_a_norm_in_any_order():
 @on_ranks(2)
 def test_compile_may_be_tried_again_after_one_rank_ran_out_of_memory():
     failing = mock.patch.object(shards, "weight_buffers", side_effect=torch.OutOfMemoryError)
-    with failing if dist.get_rank() else contextlib.nullcontext(), pytest.raises(Exception, match=r"OutOf|^$"):
+    with (
+        failing if dist.get_rank() else contextlib.nullcontext(),
+        pytest.raises(Exception, match=r"OutOf|^$"),
+    ):
         compiled(shard=2)
     Trial(Small(), example=batch(0), shard=2).check(step())
 

@@ -42,8 +42,12 @@ def through_experts(sort: Node, tokens: Tokens, ways: Callable[[Node], list[Way]
         or not isinstance(shape(choices)[1], int)
     ):
         return {}
-    kinds = {slots: _Is.SLOTS} | {x: (_Is.EXPERTS, _Is.ORDER)[i] for x, i in outputs(sort).items()}
-    found = {slots: Way((0,), (0,)), sort: Way((0,), (0,) * len(outputs(sort)))}
+    kinds = {x: (_Is.EXPERTS, _Is.ORDER)[i] for x, i in outputs(sort).items()}
+    # What is read in the sort's order, as the router's weights may be, is flattened as the choices are.
+    read = (x for result in kinds for user in result.users for x in operands(user))
+    by_slot = dict.fromkeys((slots, *(x for x in read if _flattens(x, choices))), _Is.SLOTS)
+    kinds |= by_slot
+    found = {**dict.fromkeys(by_slot, Way((0,), (0,))), sort: Way((0,), (0,) * len(outputs(sort)))}
     waiting = {user for x in kinds for user in x.users} - {sort}
     while waiting:
         waiting.remove(node := min(waiting))
@@ -54,6 +58,11 @@ def through_experts(sort: Node, tokens: Tokens, ways: Callable[[Node], list[Way]
             kinds.update(dict.fromkeys(outputs(node), kind))
             waiting.update(user for x in outputs(node) for user in x.users if not is_item(user))
     return found
+
+
+def _flattens(node: Node, choices: Node) -> bool:
+    is_flat = packet(node) is aten.reshape and val(node).ndim == 1
+    return is_flat and same(val(node.all_input_nodes[0]).shape, val(choices).shape)
 
 
 def _step(
@@ -67,6 +76,8 @@ def _step(
         return Way((0,), (0,)), _Is.TOKENS
     if op is aten.index and given == [None, _Is.TOKENS] and len(named["indices"]) == 1:
         return (Way((0, 0), (0,)), _Is.ROWS) if same(val(named["self"]).shape[:1], [count]) else None
+    if op is aten.index and given == [_Is.SLOTS, _Is.ORDER] and len(named["indices"]) == 1:
+        return Way((0, 0), (0,)), _Is.ROWS
     if op is aten._to_copy and given == [_Is.EXPERTS] and val(node).itemsize >= 4:
         return Way((0,), (0,)), _Is.EXPERTS
     if op is aten.histc and given == [_Is.EXPERTS] and 0 == named["min"] < named["max"] == named["bins"] - 1:
