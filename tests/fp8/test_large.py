@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from parcomp import kernels
+from parcomp.kernels.fp8_weights import cast_slice
 from tests.fp8.test_kernels import assert_casts
 from tests.fp8.yardstick import E4M3, E5M2
 from tests.kernels.oracle import plain_gated, plain_split_rotary, with_gradients
@@ -33,6 +34,13 @@ def test_cast_and_norm_reach_the_last_rows():
     scale, rstd = kernels.rms_norm_fp8_scale(x, weight, 1e-5)
     want = F.rms_norm(x[LAST].float(), [4096], weight.float(), 1e-5)
     assert_last_rows(kernels.rms_norm_to_fp8(x, weight, rstd, scale), scale, want, E4M3)
+
+
+def test_weights_reach_the_last_rows():
+    master = only_the_last_rows(huge(4096))
+    scale, weight = kernels.fp8_scale(master), torch.empty_like(master, dtype=E4M3)
+    cast_slice(weight.view(-1), master.view(-1), scale)
+    assert_last_rows((weight, kernels.fp8_transpose(weight)), scale, master[LAST], E4M3)
 
 
 def test_gate_and_its_gradient_reach_the_last_rows():

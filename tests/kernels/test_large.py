@@ -8,6 +8,7 @@ import torch
 from parcomp import kernels
 from parcomp.kernels.cross_entropy_rows import cross_entropy_rows
 from tests.kernels import oracle
+from tests.kernels import test_attention as attention
 from tests.kernels.oracle import assert_near, assert_rounds, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -103,6 +104,19 @@ def test_cross_entropy_kernel_reaches_the_last_rows():
     torch.testing.assert_close(logits[LAST].float(), grad, rtol=2**-8 + 1e-5, atol=0)
 
 
+def test_soft_capped_loss_reaches_the_last_rows():
+    logits, labels = randn(16800, 128256), torch.randint(128256, (16800,), device="cuda")
+    losses = torch.empty(16800, device="cuda")
+    expected, (grad,) = with_gradients(
+        lambda x: torch.nn.functional.cross_entropy(4 * (x / 8).tanh(), labels[LAST], reduction="none"),
+        (logits[LAST],),
+        [torch.ones(8, device="cuda")],
+    )
+    cross_entropy_rows(logits, 128256, labels, losses, -100, True, scale=0.5, softcap=4.0)
+    assert_rounds(losses[LAST], expected, torch.float32)
+    torch.testing.assert_close(logits[LAST].float(), grad, rtol=2**-8 + 1e-5, atol=0)
+
+
 def test_part_of_a_vocabulary_reaches_the_last_rows():
     logits, labels = randn(16800, 128256), torch.randint(128256, (16800,), device="cuda")
     losses = torch.empty(16800, device="cuda")
@@ -128,6 +142,18 @@ def test_fused_loss_matches_in_every_chunk(vocab):
     torch.testing.assert_close(loss, expected.detach(), rtol=1e-4, atol=0)
     assert_near(dx[kept].contiguous(), grads[0], BF16, BF16)
     assert_near(dw, grads[1], torch.float32, BF16)
+
+
+def test_share_of_attention_reaches_the_last_rows():
+    case, q = attention.Case(batch=8, length=256, heads=32, groups=8, dim=128, scale=0.1), huge(256, 32, 128)
+    k, v = randn(2, len(q), 256, 8, 128)
+    # The two chunks of a single rank are the whole sequence. `q` is also the upstream gradient.
+    out, lse, seed = kernels.share_attention(q, k, v, *case.arguments("cuda"), chunks=(0, 1))
+    grads = kernels.share_attention_backward(
+        q, q, k, v, out, lse, seed, *case.arguments("cuda"), chunks=(0, 1)
+    )
+    expected = attention.reference(case, q[LAST], k[LAST], v[LAST], q[LAST])
+    attention.assert_near([x[LAST] for x in (out, *grads)], expected, BF16)
 
 
 def test_scaling_reaches_the_last_rows():
