@@ -1,4 +1,4 @@
-"""Tests that run only with --slow, to keep CI near 20 minutes. Each is the start of a test's id."""
+"""Tests that run only with --slow, to keep CI near half an hour. Each is the start of a test's id."""
 
 _TP, _MODELS = (
     "tests/partition/test_language_models.py::test_",

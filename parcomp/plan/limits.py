@@ -1,4 +1,4 @@
-"""Bounds far beyond real use, which turn a slip of the hand into a message. docs/plan.md lists them."""
+"""Bounds far beyond real use, which turn a slip of the hand into a message. docs/limits.md lists them."""
 
 FILE_BYTES = 2**20  # of a plan or cluster file
 CONFIG_BYTES = 2**24  # of a config.json, which may name many thousands of labels

@@ -63,7 +63,7 @@ def test_a_model_or_a_call_beyond_a_limit_is_not_traced():
 
 
 def test_the_docs_state_every_limit():
-    stated = (Path(__file__).parents[2] / "docs/plan.md").read_text().partition("## Limits")[2]
+    stated = (Path(__file__).parents[2] / "docs/limits.md").read_text().partition("## Sizes")[2]
     counts = limits.NESTING, limits.LAYERS, limits.RANKS, limits.LOCAL_RANKS, limits.MICROBATCHES
     wanted = [f"{n:,}" for n in (*counts, *limits.PRICED.values())]
     wanted += [f"{n // 2**20} MiB" for n in (limits.FILE_BYTES, limits.CONFIG_BYTES)]
