@@ -15,7 +15,7 @@ from parcomp.runtime.bulletin import Bulletin
 from tests.faults.processes import free_port, started
 from tests.faults.small import Small, batch, compiled, step
 from tests.oracle import Trial
-from tests.ranks import on_ranks, rank_environment
+from tests.ranks import ROOT, on_ranks, rank_environment
 
 
 @on_ranks(2)
@@ -76,6 +76,39 @@ def test_a_note_that_has_only_its_number_hides_no_later_one():
         assert bulletin.read("news") == [{"n": 1}, {"n": 3}]
         store.set("job/news/2", '{"n": 2}')
         assert bulletin.read("news") == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
+EXITING = """
+import atexit, threading, time, torch, torch.distributed as dist
+from parcomp.runtime.watchdog import Watchdog
+
+class SlowStore:
+    def __getattr__(self, name):
+        return getattr(store, name)
+
+    def set(self, *note):
+        inside.set()
+        exiting.wait()
+        time.sleep(0.5)
+        store.set(*note)
+
+store, inside, exiting = dist.HashStore(), threading.Event(), threading.Event()
+dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+dog = Watchdog(torch.device("cpu"), dist.group.WORLD, timeout=100)
+# These run in reverse, around the watchdog's own.
+atexit.register(lambda: print([x.name for x in threading.enumerate() if x.name.startswith("parcomp")]))
+dog.start(store, "job")
+atexit.register(exiting.set)
+dog._bulletin._store = SlowStore()
+dist.destroy_process_group()
+assert inside.wait(100)
+"""
+
+
+def test_a_script_that_ends_while_its_rank_says_goodbye_leaves_no_thread_in_the_store():
+    """Python aborts if it ends while a thread is inside a call of the store."""
+    command, environment = [sys.executable, "-c", EXITING], rank_environment("gloo", 0)
+    assert subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=200) == "[]\n"
 
 
 ENDING = """
