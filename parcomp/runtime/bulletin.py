@@ -46,7 +46,7 @@ class Bulletin:
         """All so far, in the order in which the store got them. Only new ones are fetched."""
 
         def request() -> None:
-            count, known = self._store.add(f"{topic}/count", 0), self._known.get(topic, {})
+            count, known = self._count(topic), self._known.get(topic, {})
             if count == len(known):
                 return
             keys = {n: f"{topic}/{n}" for n in range(1, count + 1) if n not in known}
@@ -57,6 +57,16 @@ class Bulletin:
 
         self._ask(request)
         return list(self._known.get(topic, {}).values())
+
+    def clear(self, topic: str) -> None:
+        """Takes a topic's notes out of the store. No other rank may be reading them."""
+
+        def request() -> None:
+            for key in (*range(1, self._count(topic) + 1), "count"):
+                self._store.delete_key(f"{topic}/{key}")
+            self._known.pop(topic, None)
+
+        self._ask(request)
 
     def is_first(self, topic: str) -> bool:
         """True on one rank, of all that ask this."""
@@ -69,6 +79,11 @@ class Bulletin:
         if not self.is_silent:
             self._clerk.join(_PATIENCE_S)
         self.is_lost = True
+
+    def _count(self, topic: str) -> int:
+        """Adding zero would read it too, but a store that is a file grows with every write."""
+        key = f"{topic}/count"
+        return int(self._store.get(key)) if topic in self._known or self._store.check([key]) else 0
 
     def _ask(self, request: Callable[[], None]) -> None:
         if not self.is_silent:

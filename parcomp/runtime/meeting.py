@@ -230,11 +230,10 @@ class Meeting:
                 elif waited - since > patience:
                     break
             if waited > look_at and self._dog is not None:
-                look_at, gone = waited + 1, self._dog.gone("has_exited")
-                if (
-                    left := [x for x in gone if x == 0 or not self._store.check([self._key(x)])]
-                ) and not is_done():
-                    failure = f"rank {left[0]} {gone[left[0]].text} during {self._call}."
+                look_at, exited = waited + 1, self._dog.exited()
+                needed = [rank for rank in exited if rank == 0 or not self._store.check([self._key(rank)])]
+                if needed and not is_done():
+                    failure = f"rank {needed[0]} {exited[needed[0]]} during {self._call}."
                     self._post({"failure": failure, "silent": True})
                     return False
         silent = name_ranks(self._absent() or [0])

@@ -12,7 +12,6 @@ import threading
 import time
 import weakref
 from datetime import timedelta
-from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -54,7 +53,7 @@ class Watchdog:
         self.has_failed = False
         self._report, self._failed_at, self._store_lasts = "", 0.0, False
         self._bulletin: Bulletin | None = None
-        self._tick = 0.25 + self.size / 1000  # An idle job asks the store at most 1,000 times a second.
+        self._tick = 0.25 + self.size / 1000  # An idle job looks for news at most 1,000 times a second.
         self._answered: set[str] = set()
         self._warned_of: Entry | None = None
         self._failing, self._answering = threading.Lock(), threading.Lock()
@@ -83,11 +82,11 @@ class Watchdog:
         with self._failing:
             if not self._report:
                 self.has_failed = True
-                if not self._posted_cause():
+                if not _cause_in(self._news()):
                     self._post(ask=_FAILURE, cause=cause)
                 places = self._places(_FAILURE)
                 self._failed_at = time.monotonic()
-                self._report = f"{self._posted_cause() or cause}\n{self.table(places)}\n{_REMEDY}"
+                self._report = f"{_cause_in(self._news()) or cause}\n{self.table(places)}\n{_REMEDY}"
                 if self.journal.device.type == "cuda":  # The host may be blocked where nothing can raise.
                     self._print(self._report)
                 else:
@@ -109,12 +108,16 @@ class Watchdog:
 
     def ask_around(self, topic: str) -> dict[int, Place]:
         """Where the ranks are. Those that are missing did not answer."""
+        topic = f"{topic}/{self.rank}"
         self._post(ask=topic)
-        return self._places(topic)
+        places = self._places(topic)
+        if self._bulletin is not None:  # A healthy job may ask often, and each rank's answer is a key.
+            self._bulletin.clear(topic)
+        return places
 
-    def gone(self, how: Literal["is_gone", "has_exited"] = "is_gone") -> dict[int, Place]:
-        """The ranks that have said that they leave the job. One that has not exited may yet finish a save."""
-        return {x["rank"]: Place(x["text"], is_gone=True) for x in self._news() if x.get(how)}
+    def exited(self) -> dict[int, str]:
+        """What each such rank did last. One that has only destroyed its group may yet finish a save."""
+        return {note["rank"]: note["text"] for note in self._news() if note.get("has_exited")}
 
     def table(self, places: dict[int, Place]) -> str:
         if self._bulletin is None or self._bulletin.is_silent:
@@ -150,13 +153,14 @@ class Watchdog:
 
     def _look_into(self, waiting: Entry | None) -> str | None:
         """Why this rank, which has not moved for a tick, never will."""
-        if (cause := self._posted_cause()) is not None:
+        news = self._news()
+        if (cause := _cause_in(news)) is not None:
             return cause
-        self._answer_questions()
+        self._answer_questions(news)
         if waiting is None:
             return None
         what, waited = self._describe(waiting), time.monotonic() - waiting.began
-        for note in self._news():
+        for note in news:
             if "left" in note and _leaves_waiting(note, waiting):
                 return f"rank {note['rank']} {note['text']}. It left rank {self.rank} waiting {what}."
         if any(has_backend_failed(group, self.journal.device) for group in list(self.journal.groups)):
@@ -180,18 +184,17 @@ class Watchdog:
     def _places(self, topic: str) -> dict[int, Place]:
         places, start = {self.rank: self._place()}, time.monotonic()
         while self._bulletin is not None and not self._bulletin.is_silent:
-            self._answer_questions()
-            places = (
-                self.gone() | {x["rank"]: Place(*x["place"]) for x in self._bulletin.read(topic)} | places
-            )
+            self._answer_questions(news := self._news())
+            gone = {x["rank"]: Place(x["text"], is_gone=True) for x in news if x.get("is_gone")}
+            places = gone | {x["rank"]: Place(*x["place"]) for x in self._bulletin.read(topic)} | places
             if len(places) == self.size or time.monotonic() - start > ANSWER_WITHIN + 3 * self._tick:
                 break
             time.sleep(self._tick / 2)
         return places
 
-    def _answer_questions(self) -> None:
+    def _answer_questions(self, news: list[Note]) -> None:
         with self._answering:
-            for topic in {note["ask"] for note in self._news() if "ask" in note} - self._answered:
+            for topic in {note["ask"] for note in news if "ask" in note} - self._answered:
                 assert self._bulletin is not None
                 self._answered.add(topic)
                 self._bulletin.post(topic, rank=self.rank, place=self._place())
@@ -204,9 +207,6 @@ class Watchdog:
 
     def _news(self) -> list[Note]:
         return self._bulletin.read(_NEWS) if self._bulletin else []
-
-    def _posted_cause(self) -> str | None:
-        return next((note["cause"] for note in self._news() if "cause" in note), None)
 
     def _post(self, **note: object) -> None:
         if self._bulletin is not None:
@@ -261,6 +261,10 @@ class Watchdog:
                 sys.stdout.flush()
                 sys.stderr.flush()
             os._exit(1)
+
+
+def _cause_in(news: list[Note]) -> str | None:
+    return next((note["cause"] for note in news if "cause" in note), None)
 
 
 def _leaves_waiting(note: Note, entry: Entry) -> bool:

@@ -106,7 +106,7 @@ def test_a_store_that_hangs_delays_the_report_only_once(gpu, monkeypatch):
     monkeypatch.setattr("parcomp.runtime.bulletin._PATIENCE_S", 0.05)
     issue(gpu, "a")
     gpu.dog._bulletin, thaw = Bulletin(gpu.store, "job"), threading.Event()
-    gpu.dog._bulletin._store = mock.Mock(add=lambda *_: thaw.wait() and 0)
+    gpu.dog._bulletin._store = mock.Mock(check=lambda *_: thaw.wait() and False)
     report = gpu.dog.fail("it is over.")
     thaw.set()
     gpu.dog._bulletin.close()

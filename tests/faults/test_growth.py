@@ -5,10 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import parcomp
 from parcomp.cost import allocations, operators
 from parcomp.placement import options
+from parcomp.runtime import watchdog
+from parcomp.runtime.bulletin import Bulletin
 from tests.faults.growth import check_no_growth, held
 from tests.faults.small import Small, batch
 from tests.ranks import on_ranks
@@ -49,3 +52,40 @@ def test_planning_for_ever_new_sizes_fills_only_caches_of_a_fixed_size():
         counts = [blocks_after(rows) for rows in (2, 3, 4, 5)]
     # The choice itself is kept, for the last 1,024 sizes. What led to it is over 1,000 blocks a size.
     assert (counts[-1] - counts[1]) / 24 < 200, counts
+
+
+def test_looking_for_news_does_not_lengthen_a_store_that_is_a_file(tmp_path):
+    """That of `init_method="file://..."` is a log of all writes, and an idle rank looks every tick."""
+    file = tmp_path / "store"
+    with contextlib.closing(Bulletin(dist.FileStore(str(file)), "job")) as bulletin:
+        bulletin.post("news", n=1)
+        size = file.stat().st_size
+        for _ in range(3):
+            assert (bulletin.read("news"), bulletin.read("nothing")) == ([{"n": 1}], [])
+        assert file.stat().st_size == size
+
+
+@on_ranks(2, pool="doomed")
+def test_saves_and_reports_of_a_long_wait_leave_no_key_of_each_rank_in_the_store(tmp_path):
+    model = parcomp.compile(torch.nn.Linear(2, 2))
+    dog, store = watchdog.current(), dist.group.WORLD.get_group_store()
+
+    def keys_after(work, numbers):
+        for number in numbers:
+            work(number)
+        dist.barrier()
+        count = store.num_keys()
+        dist.barrier()
+        return count
+
+    def save(number):
+        parcomp.save(tmp_path / f"step-{number}", {"model": model})
+
+    def ask(number):
+        if dist.get_rank() == 0:
+            assert len(dog.ask_around(f"waiting/{number}")) == 2
+
+    assert keys_after(save, [0]) == keys_after(save, [1, 2])
+    with mock.patch.object(watchdog, "ANSWER_WITHIN", 100.0):
+        before = keys_after(ask, [0])
+        assert keys_after(ask, [1, 2, 3]) - before == 3  # the questions themselves
