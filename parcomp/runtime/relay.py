@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parcomp.runtime import collectives
 from parcomp.runtime.buffers import MASTER_DTYPE, layers_in_turn
-from parcomp.runtime.call import channels, closing, drive, host_of
+from parcomp.runtime.driving import channels, drive, host_of, releasing
 from parcomp.runtime.offload import Offload
 from parcomp.runtime.rounds import UNDER_WAY, Pass, Round, messages, rounds
 from parcomp.runtime.shards import Shards
@@ -41,15 +41,16 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
-    """The call's tensors have the first numbers."""
+    """How values pass between the stages. They go by their numbers, and the call's tensors have the first."""
 
     stages: Mapping[int, Stage]
+    # After each stage but the last: the values that go on to the next, and those whose gradients come back.
     onward: tuple[tuple[int, ...], ...]
     back: tuple[tuple[int, ...], ...]
     results: tuple[Result, ...]
     cuts: tuple[int | None, ...]  # for each of the call's tensors, the dimension that has the rows
     batch: int | None  # its position among the sizes
-    types: Callable[..., Types]
+    types: Callable[..., Types]  # by the sizes
 
 
 class _StayingWeights(Weights):
@@ -178,7 +179,7 @@ class Relay:
             self.held,
             self.saved.pop((microbatch, number)),
         )
-        with closing(host, is_last=True):
+        with releasing(host, is_last=True):
             found = drive(
                 stage.backward(given),
                 stage.spans[1],
@@ -201,26 +202,24 @@ class Relay:
         received: list[collectives.Parcel] = []
         carried: list[str] = []
         for done in messages(passes, len(self._wiring.onward) + 1):
-            if done.microbatch >= self._count or self._place not in (
-                done.stage % pp,
-                done.following.stage % pp,
-            ):
+            sender, receiver = done.stage % pp, done.following.stage % pp
+            if done.microbatch >= self._count or self._place not in (sender, receiver):
                 continue
             types = self._wiring.types(*self._sizes_of(done.microbatch))
             what = "gradients" if done.backward else "activations"
             carried.append(f"stage {done.stage}'s {what} for microbatch {done.microbatch}")
-            if done.stage % pp == self._place:
+            if sender == self._place:
                 # NCCL would not notice, and the receiver would read nonsense.
                 for value, x in leaving.items():
                     assert (list(x.shape), x.dtype) == types[value], f"value {value} is not of its type"
-                sent += [(done.following.stage % pp, x.contiguous()) for x in leaving.values()]
+                sent += [(receiver, x.contiguous()) for x in leaving.values()]
             else:
                 new = {
                     x: torch.empty(types[x][0], dtype=types[x][1], device=shards.device)
                     for x in self._carried(done)
                 }
                 self._arrived[done.following] = number, new
-                received += [(done.stage % pp, x) for x in new.values()]
+                received += [(sender, x) for x in new.values()]
         if sent or received:
             assert shards.mesh.pp_group is not None
             if len(self._under_way) >= UNDER_WAY:

@@ -2,7 +2,7 @@
 were given different batches would train on nonsense without a sign, or hang.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
-from parcomp.runtime.draws import mix
+from parcomp.runtime.draws import mix, shared_draws
 from parcomp.runtime.mesh import Mesh
+from parcomp.runtime.shards import Shards
+from parcomp.runtime.turns import about
 
 # Every rank sends as many numbers, whatever it was given. Tensors beyond these share a place.
 _PLACES = 16
@@ -22,6 +24,14 @@ _EXACT = 2**48  # whole numbers that fp64 holds with room to add
 _UNEVEN = (
     "the collectives that their uneven parts need. Use a tp that divides the model's heads and widths, or "
     "keep the uneven module whole with the plan's split."
+)
+_ONE_BATCH = (
+    "Give ranks with one data_rank the same batch: choose it, and seed whatever alters it, by "
+    "model.data_rank and not by the process's rank."
+)
+ONE_LOSS = (
+    "Compute the same loss from the model's outputs on ranks with one data_rank. The gradients that this "
+    "backward left are wrong."
 )
 
 
@@ -89,6 +99,23 @@ class Comparison:
         return next(
             (f"the values of {name}. {remedy}" for name, a, b in pairs if abs(a[0] - b[0]) > a[1]), None
         )
+
+
+def agree(shared: Shared | None, shards: Shards, inputs: Sequence[Tensor]) -> Callable[..., int]:
+    """Checks that the ranks which share this call were given the same. Returns the source of its seeds."""
+    if shared is None:
+        return shards.draw
+    given = {name: inputs[index] for index, name in shared.arguments.items()}
+    with about("the inputs' fingerprints"):
+        comparison = Comparison(shards.mesh, shared, given, shards.draw() if shared.draws else 0)
+    seed, mesh = comparison.finish(_ONE_BATCH), shards.mesh
+    return shared_draws(mix(seed, mesh.pp_rank) if mesh.pp_rank else seed, mesh.tp_rank, mesh.cp_rank)
+
+
+def compare_gradients(shared: Shared, shards: Shards, given: Mapping[int, Tensor]) -> Comparison:
+    """Of those that reach a call's outputs. Finish it with `ONE_LOSS`."""
+    with about("the outputs' gradients' fingerprints"):
+        return Comparison(shards.mesh, shared, {f"the gradient of output {i}": x for i, x in given.items()})
 
 
 def _add_fingerprint(into: Tensor, tensor: Tensor) -> None:

@@ -6,20 +6,21 @@ gradients could not be scaled afterwards.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parcomp.errors import ParcompError
 from parcomp.runtime import collectives
-from parcomp.runtime.call import ONE_LOSS, agree, check_backward, running, versions_of, weight_versions_of
 from parcomp.runtime.draws import mix
+from parcomp.runtime.driving import running
 from parcomp.runtime.gradients import Gradients
 from parcomp.runtime.passes import backward_pass, forward_pass
+from parcomp.runtime.pending import FIRST_TENSOR, as_node, await_backward, check_backward, cotangents_of
 from parcomp.runtime.relay import Relay, Wiring
 from parcomp.runtime.rounds import Backward
-from parcomp.runtime.sameness import Comparison, Shared
+from parcomp.runtime.sameness import ONE_LOSS, Shared, agree, compare_gradients
 from parcomp.runtime.shards import Shards
 from parcomp.runtime.shortage import Prediction
 from parcomp.runtime.turns import about, beyond_recall
@@ -42,6 +43,16 @@ class StagedExecutable:
     shared: Shared
 
 
+class _Call(NamedTuple):
+    program: StagedExecutable
+    shards: Shards
+    sizes: tuple[int, ...]
+    microbatches: int
+    draw: Callable[..., int]
+    predict: Prediction
+    tensors: int  # how many the stages read: the inputs, and what precedes the microbatches
+
+
 def run_staged(
     program: StagedExecutable,
     shards: Shards,
@@ -50,46 +61,33 @@ def run_staged(
     predict: Prediction,
 ) -> Sequence[Tensor]:
     with forward_pass(shards, predict):
-        return _run(program, shards, inputs, sizes, predict)
+        with running(shards), torch.no_grad():
+            count = program.count(tuple(sizes))
+            draw = agree(replace(program.shared, trace=mix(program.shared.trace, count)), shards, inputs)
+            tensors = [*inputs, *program.forward(*inputs, *sizes)]
+        call = _Call(program, shards, tuple(sizes), count, draw, predict, len(tensors))
+        if program.backward is Backward.NONE:
+            with torch.no_grad():
+                outputs: Sequence[Tensor] = _forward(call, tensors)[0]
+        else:
+            outputs = as_node(_StagedCall, call, shards, tensors)
+        with running(shards):
+            return program.after(*outputs, *inputs, *sizes)
 
 
-def _run(
-    program: StagedExecutable,
-    shards: Shards,
-    inputs: Sequence[Tensor],
-    sizes: Sequence[int],
-    predict: Prediction,
-) -> Sequence[Tensor]:
-    with running(shards), torch.no_grad():
-        shared = replace(program.shared, trace=mix(program.shared.trace, program.count(tuple(sizes))))
-        draw = agree(shared, shards, inputs)
-        early = program.forward(*inputs, *sizes)
-    call = program, shards, tuple(sizes), draw, predict, len(inputs) + len(early)
-    if program.backward is Backward.NONE:
-        with torch.no_grad():
-            outputs = _forward(call, [*inputs, *early])[0]
-    else:
-        trained = [piece.parameter for pieces in shards.trained for piece in pieces]
-        anchor = torch.empty(0, device=shards.device, requires_grad=True)
-        outputs = _StagedCall.apply(call, anchor, *inputs, *early, *trained)
-    with running(shards):
-        return program.after(*outputs, *inputs, *sizes)
-
-
-def _forward(call: tuple[Any, ...], tensors: Sequence[Tensor]) -> tuple[list[Tensor], Relay]:
-    program, shards, sizes, draw, *_ = call
+def _forward(call: _Call, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Relay]:
+    program, shards, sizes = call.program, call.shards, call.sizes
     found = [x.clone() if i in program.updated else x.detach() for i, x in enumerate(tensors)]
-    count = program.count(sizes)
     with running(shards):
-        slots, is_inside = _agreed(shards, count, program.backward is Backward.INSIDE)
-        relay = Relay(program.wiring, shards, found, sizes, count, slots)
+        slots, is_inside = _agreed(shards, call.microbatches, program.backward is Backward.INSIDE)
+        relay = Relay(program.wiring, shards, found, sizes, call.microbatches, slots)
         ones = {}
         if is_inside:
             index = program.differentiable.index(True)
             dtype = program.wiring.types(*sizes)[program.wiring.results[index].value][1]
             ones[index] = torch.ones((), dtype=dtype, device=shards.device)
         with beyond_recall():
-            relay.run(draw, ones, frozenset(ones))
+            relay.run(call.draw, ones, frozenset(ones))
             results = relay.results()
     outputs = len(results) - len(program.updated)
     for index, value in zip(program.updated, results[outputs:], strict=True):
@@ -136,21 +134,13 @@ def _scale(gradients: list[Tensor], scale: Tensor) -> None:
 
 class _StagedCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        program, shards, *_, ctx.predict, count = call
-        outputs, relay = _forward(call, tensors[1 : 1 + count])
+    def forward(ctx: Any, call: _Call, anchor: Tensor, *tensors: Tensor) -> Any:
+        ctx.call, ctx.predict = (call.program, call.shards), call.predict
+        outputs, relay = _forward(call, tensors[: call.tensors])
         saved = dict(enumerate(x for steps in relay.saved.values() for x in steps.values()))
-        ctx.call, ctx.number = (program, shards), shards.calls
         # Only the gradient is kept of a call that has run its backward, and not the gathered weights.
         kept = relay.held if relay.has_run_backward else relay
-        ctx.pending = kept, saved, versions_of(saved), weight_versions_of(shards)
-        ctx.types = [(output.shape, output.dtype) for output in outputs]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(o for o, d in zip(outputs, program.differentiable, strict=True) if not d)
-        )
-        shards.live_calls.add(ctx)
-        return tuple(outputs)
+        return await_backward(ctx, call.shards, outputs, call.program.differentiable, kept, saved)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
@@ -161,28 +151,20 @@ class _StagedCall(torch.autograd.Function):
     def _backward(ctx: Any, upstream: Sequence[Tensor | None], begin_writing: Callable[[], None]) -> Any:
         program, shards = ctx.call
         _check_together(ctx, shards)
-        kept, ctx.pending = ctx.pending[0], None
+        kept, ctx.pending = ctx.pending.kept, None
         given = {i: grad for i, grad in enumerate(upstream) if grad is not None}
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         with running(shards):
-            sent = {f"the gradient of output {i}": x for i, x in given.items()}
-            with about("the outputs' gradients' fingerprints"):
-                comparison = Comparison(shards.mesh, program.shared, sent)
+            comparison = compare_gradients(program.shared, shards, given)
             if isinstance(kept, Relay):
-                zeros = {
-                    i: torch.zeros((), dtype=dtype, device=shards.device).expand(shape)
-                    for i, (shape, dtype) in enumerate(ctx.types)
-                    if program.differentiable[i]
-                }
                 with beyond_recall():
-                    kept.run(None, zeros | given, frozenset(given))
+                    kept.run(None, cotangents_of(ctx, given, shards.device), frozenset(given))
                 for index in sorted({x for i in given for x in program.reached_inputs[i]}):
-                    results[2 + index] = kept.input_gradient(index)
+                    results[FIRST_TENSOR + index] = kept.input_gradient(index)
                 kept = kept.held
             else:
-                _scale(
-                    list(kept.values()), sum(given.values(), torch.zeros((), device=shards.device)).float()
-                )
+                scale = sum(given.values(), torch.zeros((), device=shards.device)).float()
+                _scale(list(kept.values()), scale)
             parameters = frozenset[str]().union(*(program.reached_parameters[i] for i in given))
             begin_writing()
             Gradients(shards, parameters).reduce_held(kept)
