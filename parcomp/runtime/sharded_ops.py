@@ -149,14 +149,14 @@ def _norms(cls: Sharded, tensors: Sequence[Any], order: float, dtype: torch.dtyp
         raise needs_whole(f"A norm of order {order}")
     parts = [t.ownership.counted_elements(t.local) if isinstance(t, cls) else t for t in tensors]
     members: dict[tuple[dist.ProcessGroup | None, torch.device], list[int]] = {}
-    for at, tensor in enumerate(tensors):
-        group = tensor.ownership.group if isinstance(tensor, cls) else None
+    # By name, since a list that comes from a set has another order on each rank.
+    names = [t.ownership.name if isinstance(t, cls) else "" for t in tensors]
+    for at in sorted(range(len(tensors)), key=names.__getitem__):
+        group = tensors[at].ownership.group if isinstance(tensors[at], cls) else None
         members.setdefault((group, parts[at].device), []).append(at)
 
     norms: dict[int, torch.Tensor] = {}
     for (group, _), indices in members.items():
-        if group is not None:  # A list that comes from a set has another order on each rank.
-            indices.sort(key=lambda at: tensors[at].ownership.name)
         chosen = [parts[at] for at in indices]
         if group is None:
             found = list(torch._foreach_norm(chosen, order, dtype=dtype))

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,10 +13,13 @@ import torch.distributed as dist
 import parcomp
 from parcomp.runtime import shards, watchdog
 from parcomp.runtime.bulletin import Bulletin
+from parcomp.runtime.mesh import join_world
+from parcomp.runtime.sharded import ShardedTensor
 from tests.faults.processes import free_port, started
 from tests.faults.small import Small, batch, compiled, step
 from tests.oracle import Trial
 from tests.ranks import ROOT, on_ranks, rank_environment
+from tests.runtime.sharding import shard_range
 
 
 @on_ranks(2)
@@ -46,6 +50,17 @@ def test_ranks_may_list_the_gradients_of_a_norm_in_any_order():
         for model in (trial.model, trial.oracle.model)
     )
     assert got.item() == pytest.approx(want.item(), rel=1e-5)
+
+
+@on_ranks(2, pool="doomed")
+def test_a_norms_tensors_of_several_groups_may_come_in_any_order_too():
+    join_world()
+    rank, wholes, parts = dist.get_rank(), [torch.ones(4), torch.arange(4.0)], []
+    for name, whole, group in zip("ab", wholes, (dist.group.WORLD, dist.new_group()), strict=True):
+        part = shard_range(whole, 2 * rank, 2 * rank + 2, group)
+        parts.append(ShardedTensor(part.local, replace(part.ownership, name=name)))
+    order = slice(None, None, -1 if rank else 1)
+    torch.testing.assert_close(list(torch._foreach_norm(parts[order])), [x.norm() for x in wholes[order]])
 
 
 @on_ranks(2)
