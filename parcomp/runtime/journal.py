@@ -80,7 +80,7 @@ class Entry:
 class Journal:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Tally] = weakref.WeakKeyDictionary()
+        self._groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Tally] = weakref.WeakKeyDictionary()
         self.turn: Turn | None = None
         self.latest = Turn(0, "")
         self.subject = ""  # of the collectives that are issued now, as "the weights of layers.3"
@@ -103,13 +103,18 @@ class Journal:
         """No event may be read while this thread records a CUDA graph."""
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        """Those that it has seen. Iterating over the dictionary would raise if another thread added one."""
+        return [group for reference in self._groups.keyrefs() if (group := reference()) is not None]
+
     def counts(self) -> dict[str, int]:
         return {tally.name: tally.count for tally in self._tallies}
 
     def open(self, kind: str, group: dist.ProcessGroup, peers: Sequence[int] | None = None) -> Entry:
         """Before a collective, or before messages to and from `peers`. It may block the host."""
-        if (tally := self.groups.get(group)) is None:
-            tally = self.groups[group] = Tally(group.group_name, dist.get_process_group_ranks(group))
+        if (tally := self._groups.get(group)) is None:
+            tally = self._groups[group] = Tally(group.group_name, dist.get_process_group_ranks(group))
             self._tallies.append(tally)
         tally.count += peers is None
         index, ranks = (tally.count, tally.ranks) if peers is None else (0, peers)

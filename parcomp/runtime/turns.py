@@ -33,7 +33,7 @@ def turn(name: str) -> Iterator[None]:
     if journal.steps.number:
         name += f" after {journal.steps}"
     journal.turn = journal.latest = Turn(journal.latest.number + 1, name)
-    journal.steps = Steps()
+    journal.steps, journal.layer = Steps(), ""  # A call that opened no turn has left its last layer.
     try:
         _open(dog, name)
         journal.error = ""

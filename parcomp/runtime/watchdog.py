@@ -90,7 +90,7 @@ class Watchdog:
                 if self.journal.device.type == "cuda":  # The host may be blocked where nothing can raise.
                     self._print(self._report)
                 else:
-                    for group in list(self.journal.groups):
+                    for group in self.journal.groups:
                         _disconnect(group)
             return self._report
 
@@ -163,7 +163,7 @@ class Watchdog:
         for note in news:
             if "left" in note and _leaves_waiting(note, waiting):
                 return f"rank {note['rank']} {note['text']}. It left rank {self.rank} waiting {what}."
-        if any(has_backend_failed(group, self.journal.device) for group in list(self.journal.groups)):
+        if any(has_backend_failed(group, self.journal.device) for group in self.journal.groups):
             return f"NCCL reports an error on rank {self.rank}, which was waiting {what}."
         if waited > self.timeout:
             return (
