@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from parcomp.errors import ParcompError
 from parcomp.kernels.backend import jit, runs_triton, tl
-from parcomp.kernels.gated import ACTIVATIONS, opening
+from parcomp.kernels.gated import ACTIVATIONS, check_activation, opening
 from parcomp.kernels.rows import ceil_div, load_fp32, rounded
 from parcomp.kernels.strips import launch_strips, row_sum
 
@@ -30,14 +29,9 @@ def activation_kernel(
     tl.store(y + index, value * s, inside)
 
 
-def _check(kind: str) -> None:
-    if kind not in ACTIVATIONS:
-        raise ParcompError(f"No kernel has the activation {kind!r}: use {list(ACTIVATIONS)}.")
-
-
 def activation(x: Tensor, kind: str) -> Tensor:
     """SiLU, or GELU in either form."""
-    _check(kind)
+    check_activation(kind)
     if not runs_triton(x):
         function, _, options = ACTIVATIONS[kind]
         return rounded(function(x.float(), **options), x.dtype)
@@ -84,7 +78,7 @@ def _backward(
     bias_out: Tensor | None,
     y: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    _check(kind)
+    check_activation(kind)
     dx = grad if overwrite else x.new_empty(x.shape)
     if runs_triton(x):
         return dx, launch_strips((grad,), dx, need_bias, bias_out, x=x.contiguous(), y=y, activation=kind)

@@ -109,16 +109,16 @@ def _launch(kernel: Any, activation: str, gate: Tensor, *others: Tensor | None) 
     kernel[grid](*arguments, rows, activation, width, block, TILE // block, num_warps=WARPS)
 
 
-def _check(activation: str) -> None:
+def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
-        raise ParcompError(f"No gated kernel has the activation {activation!r}: use {list(ACTIVATIONS)}.")
+        raise ParcompError(f"No kernel has the activation {activation!r}: use {list(ACTIVATIONS)}.")
 
 
 def _backward_into(
     dgate: Tensor, dup: Tensor, y: Tensor | None, grad: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> None:
     """Each element is read before any result is written there, so the results may lie on the inputs."""
-    _check(activation)
+    check_activation(activation)
     if runs_triton(gate):
         _launch(gated_backward_kernel, activation, gate, up, grad, dgate, dup, y)
     else:
@@ -133,7 +133,7 @@ def _backward_into(
 
 def gated_pair(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """`activation(gate) * up`, for tensors of one shape."""
-    _check(activation)
+    check_activation(activation)
     y = gate.new_empty(gate.shape)
     if runs_triton(gate):
         _launch(gated_kernel, activation, gate, up, y)

@@ -14,6 +14,7 @@ from torch import Tensor
 from parcomp.kernels.backend import jit, tl
 from parcomp.kernels.norm_forward import grouped_rows, row_starts, tiling
 from parcomp.kernels.rows import ceil_div, load_fp32, power_of_two, strided_rows, tile_rows
+from parcomp.kernels.shares import sum_shares_kernel
 
 TILE = 2048
 PER_THREAD = 16
@@ -129,26 +130,6 @@ def norm_backward_kernel(
         tl.store(dw_shares + share, tl.sum(dw, 0, keep_dims=True), column < WIDTH)
     if db_shares is not None:
         tl.store(db_shares + share, tl.sum(db, 0, keep_dims=True), column < WIDTH)
-
-
-@jit(do_not_specialize=["rows"])
-def sum_shares_kernel(
-    shares: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    tile = 0
-    while tile * ROWS < rows:
-        row = tile_rows(tile, ROWS)
-        total += load_fp32(shares + row * WIDTH + column, (row < rows) & (column < WIDTH))
-        tile += 1
-    tl.store(out + column * out_stride, tl.sum(total, 0, keep_dims=True), column < WIDTH)
 
 
 @functools.cache

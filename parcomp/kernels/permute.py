@@ -6,6 +6,8 @@ A token has a slot for each of its experts. `order` lists the slots as they are 
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -55,7 +57,7 @@ def unpermute_kernel(
     tl.store(out + row * WIDTH + column, total, inside)
 
 
-def _launch(kernel: tl.tensor, x: Tensor, index: Tensor, each: int) -> Tensor:
+def _launch(kernel: Any, x: Tensor, index: Tensor, each: int) -> Tensor:
     rows, width = len(index), x.shape[1]
     out, block = x.new_empty((rows, width)), min(power_of_two(width), TILE)
     if out.numel():
