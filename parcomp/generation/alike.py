@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from parcomp.errors import ParcompError
 from parcomp.runtime.agreement import together
+from parcomp.runtime.draws import default_generators
 from parcomp.runtime.mesh import Mesh
 from parcomp.trace.signature import PLAIN
 
@@ -37,9 +38,7 @@ def one_call(mesh: Mesh, call: dict[str, str]) -> Iterator[None]:
     if mesh.call_group is None:
         yield
         return
-    generators = [torch.default_generator]
-    if mesh.world.device.type == "cuda":
-        generators.append(torch.cuda.default_generators[mesh.world.device.index])
+    generators = default_generators(mesh.world.device)
     own = [generator.get_state() for generator in generators]
     first_call, states = _from_first(mesh, (call, own))
     with together(mesh.world, call="generate"):

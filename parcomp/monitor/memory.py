@@ -28,16 +28,17 @@ def host_peak() -> int:
     """This process's resident memory at its highest. Linux's `getrusage` can give the launcher's instead."""
     unit = 1 if sys.platform == "darwin" else 1024
     return (
-        _kibibytes("/proc/self/status", "VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        proc_bytes("/proc/self/status", "VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     )
 
 
 def host_available() -> int | None:
     """What this node could still give, where the system says."""
-    return _kibibytes("/proc/meminfo", "MemAvailable")
+    return proc_bytes("/proc/meminfo", "MemAvailable")
 
 
-def _kibibytes(path: str, name: str) -> int | None:
+def proc_bytes(path: str, name: str) -> int | None:
+    """A size in one of Linux's files under /proc, or None where there is no such file or line."""
     try:
         found = re.search(rf"^{name}:\s*(\d+) kB", Path(path).read_text(errors="replace"), re.MULTILINE)
     except OSError:

@@ -24,9 +24,10 @@ _SAME_ARGUMENTS = "Give every rank the same model, plan and example."
 
 @contextmanager
 def together(world: World, remedy: str = _SAME_ARGUMENTS, call: str = "compile") -> Iterator[dict[str, str]]:
-    """Runs a block that communicates nothing, then compares a hash of the facts it put in the dictionary.
+    """Runs a block, then compares a hash of the facts that it put in the dictionary.
 
-    If the block raised on any rank, or any fact differs between ranks, every rank raises.
+    If the block raised on any rank, or any fact differs between ranks, every rank raises. So where the block
+    raises, it must leave no other rank waiting in a collective.
     """
     facts: dict[str, str] = {}
     try:

@@ -40,13 +40,19 @@ def shared_draws(seed: int, tp_rank: int, cp_rank: int) -> Callable[..., int]:
     )
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """The CPU's, and on a GPU that of the current device."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        index = torch.cuda.current_device()  # It also starts CUDA, before which there are no generators.
+        generators.append(torch.cuda.default_generators[index])
+    return generators
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Runs the block with the default generators seeded, and puts them back as they were."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        index = torch.cuda.current_device()
-        generators.append(torch.cuda.default_generators[index])
+    generators = default_generators(device)
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)

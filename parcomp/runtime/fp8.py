@@ -61,8 +61,8 @@ class Survey(NamedTuple):
     vectors: Tensor  # in bf16
 
 
-class Cut(NamedTuple):
-    """A stretch of this rank's slice that has one scale."""
+class Stretch(NamedTuple):
+    """A part of this rank's slice that has one scale."""
 
     source: Tensor
     place: slice  # in the whole buffer
@@ -70,24 +70,24 @@ class Cut(NamedTuple):
 
 
 class Surveyor:
-    """Nothing is kept from call to call, so no change of a weight can go unseen."""
+    """Fills the table anew for each call, so no change of a weight can go unseen."""
 
     def __init__(
         self, storage: Storage, slices: Sequence[Sequence[Tensor]], route: Route, mesh: Mesh
     ) -> None:
         self.table, self._mesh = table_of(storage), mesh
-        self.cuts: dict[Key, list[Cut]] = {}
+        self.stretches: dict[Key, list[Stretch]] = {}
         self._vectors: list[tuple[slice, Tensor]] = []
         # Masters and frozen weights differ in dtype, and perhaps in device.
         matrices: dict[bool, dict[int, Tensor]] = {True: {}, False: {}}
         for (unit, trained), (flat, scales, vectors) in self.table.entries.items():
             part, ranges = slices[unit][not trained], route.ranges(flat.size)
-            cuts = self.cuts[unit, trained] = []
+            stretches = self.stretches[unit, trained] = []
             for scale, covered in zip(
                 range(scales.start, scales.stop, SCALE_STRIDE), flat.scaled, strict=True
             ):
                 if found := list(_owned(covered, ranges)):
-                    cuts += [Cut(part[own], place, scale) for own, place in found]
+                    stretches += [Stretch(part[own], place, scale) for own, place in found]
                     matrices[trained][scale] = part[found[0][0].start : found[-1][0].stop]
             first = flat.vectors_at or 0
             shift = self.table.magnitudes + vectors.start - first

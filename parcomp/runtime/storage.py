@@ -9,7 +9,8 @@ from parcomp.runtime.cuts import Range, Split
 
 # Elements. Parameters and ranks' slices start on a multiple of this, for 16-byte loads in any dtype.
 ALIGNMENT = 16
-SMALLEST_PIECE = 2**17  # elements
+# Elements of a rank's slice in one piece of a hierarchical collective.
+SMALLEST_PIECE = 2**17
 
 
 @dataclass(frozen=True)

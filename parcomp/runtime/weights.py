@@ -38,8 +38,8 @@ class Weights:
     def prefetch(self, unit: int, buffer: int | None = None) -> None:
         """Starts gathering a unit, into a shared buffer or else into memory that is held until `release`."""
         shards = self._shards
-        parts = shards.slices[unit]
-        sizes = gathered_sizes(shards.storage.units[unit], shards.plan)
+        stored, parts = shards.storage.units[unit], shards.slices[unit]
+        sizes = gathered_sizes(stored, shards.plan)
         if buffer is not None:
             memory = shards.weight_buffers[buffer][: sum(sizes)]
         elif self._recording and unit in self._recording.what.units:
@@ -48,18 +48,17 @@ class Weights:
             memory = torch.empty(sum(sizes), dtype=shards.compute_dtype, device=shards.device)
         wholes = [w if w.numel() else part for w, part in zip(memory.split(sizes), parts, strict=True)]
         keys = (unit, True), (unit, False)
-        found = Gathered(*(map(self._typed, keys, wholes) if shards.surveyor.cuts else wholes))
+        found = Gathered(*(map(self._typed, keys, wholes) if shards.surveyor.stretches else wholes))
         (self._held if buffer is None else self._in_turn)[unit] = found
         if any(sizes):
-            name = shards.storage.units[unit].name
+            name = stored.name
             with shards.gather_stream.task(unit), span("gather", name), about(f"the weights of {name}"):
-                for key, whole, part in zip(keys, found, parts, strict=True):
+                for trained, whole, part in zip((True, False), found, parts, strict=True):
                     if isinstance(whole, InFp8):
-                        self._gather_in_fp8(key, whole.matrices)
+                        self._gather_in_fp8(unit, trained, whole.matrices)
                     elif whole is not part:
-                        described, on_host = shards.storage.units[unit], shards.on_host and key[1]
-                        for x in shards.sections(described.trained if key[1] else described.frozen):
-                            self._gather(x.route, whole[x.whole], part[x.own], on_host)
+                        for x in shards.sections(stored.trained if trained else stored.frozen):
+                            self._gather(x.route, whole[x.whole], part[x.own], shards.on_host and trained)
 
     def wait(self, unit: int) -> Gathered:
         """A unit's whole weights, for computation issued from now on."""
@@ -88,11 +87,11 @@ class Weights:
             return memory
         return InFp8(memory.view(FORWARD), survey.scales[entry.scales], survey.vectors[entry.vectors])
 
-    def _gather_in_fp8(self, key: Key, whole: torch.Tensor) -> None:
+    def _gather_in_fp8(self, unit: int, trained: bool, whole: torch.Tensor) -> None:
         shards = self._shards
         assert self._survey is not None
-        link = shards.gather_link if key[1] else Link()  # Frozen weights are never on the host.
-        for source, place, scale in shards.surveyor.cuts[key]:
+        link = shards.gather_link if trained else Link()  # Frozen weights are never on the host.
+        for source, place, scale in shards.surveyor.stretches[unit, trained]:
             link.upload_in_fp8(whole[place], source, self._survey.scales[scale])
         as_bytes = whole.view(torch.uint8)  # gloo carries no fp8
         shards.route.gather(as_bytes, shards.route.pieces(as_bytes))

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import parcomp
-from parcomp.monitor.memory import _kibibytes
+from parcomp.monitor.memory import proc_bytes
 from tests.faults.small import Small, batch
 from tests.training.watching import live_bytes
 
@@ -27,7 +27,7 @@ def held(device):
         torch.cuda.synchronize()
     gc.collect()
     sys._clear_type_cache()  # It fills with the names of attributes, up to some thousands.
-    host = sys.getallocatedblocks(), _kibibytes("/proc/self/status", "VmRSS") or 0
+    host = sys.getallocatedblocks(), proc_bytes("/proc/self/status", "VmRSS") or 0
     if device.type == "cuda":
         return Held(*host, torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
     return Held(*host, live_bytes(), 0)
