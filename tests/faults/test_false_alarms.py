@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,10 +13,13 @@ import torch.distributed as dist
 import parcomp
 from parcomp.runtime import shards, watchdog
 from parcomp.runtime.bulletin import Bulletin
+from parcomp.runtime.mesh import join_world
+from parcomp.runtime.sharded import ShardedTensor
 from tests.faults.processes import free_port, started
 from tests.faults.small import Small, batch, compiled, step
 from tests.oracle import Trial
-from tests.ranks import on_ranks, rank_environment
+from tests.ranks import ROOT, on_ranks, rank_environment
+from tests.runtime.sharding import shard_range
 
 
 @on_ranks(2)
@@ -48,6 +52,17 @@ def test_ranks_may_list_the_gradients_of_a_norm_in_any_order():
     assert got.item() == pytest.approx(want.item(), rel=1e-5)
 
 
+@on_ranks(2, pool="doomed")
+def test_a_norms_tensors_of_several_groups_may_come_in_any_order_too():
+    join_world()
+    rank, wholes, parts = dist.get_rank(), [torch.ones(4), torch.arange(4.0)], []
+    for name, whole, group in zip("ab", wholes, (dist.group.WORLD, dist.new_group()), strict=True):
+        part = shard_range(whole, 2 * rank, 2 * rank + 2, group)
+        parts.append(ShardedTensor(part.local, replace(part.ownership, name=name)))
+    order = slice(None, None, -1 if rank else 1)
+    torch.testing.assert_close(list(torch._foreach_norm(parts[order])), [x.norm() for x in wholes[order]])
+
+
 @on_ranks(2)
 def test_compile_may_be_tried_again_after_one_rank_ran_out_of_memory():
     failing = mock.patch.object(shards, "weight_buffers", side_effect=torch.OutOfMemoryError)
@@ -76,6 +91,39 @@ def test_a_note_that_has_only_its_number_hides_no_later_one():
         assert bulletin.read("news") == [{"n": 1}, {"n": 3}]
         store.set("job/news/2", '{"n": 2}')
         assert bulletin.read("news") == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
+EXITING = """
+import atexit, threading, time, torch, torch.distributed as dist
+from parcomp.runtime.watchdog import Watchdog
+
+class SlowStore:
+    def __getattr__(self, name):
+        return getattr(store, name)
+
+    def set(self, *note):
+        inside.set()
+        exiting.wait()
+        time.sleep(0.5)
+        store.set(*note)
+
+store, inside, exiting = dist.HashStore(), threading.Event(), threading.Event()
+dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+dog = Watchdog(torch.device("cpu"), dist.group.WORLD, timeout=100)
+# These run in reverse, around the watchdog's own.
+atexit.register(lambda: print([x.name for x in threading.enumerate() if x.name.startswith("parcomp")]))
+dog.start(store, "job")
+atexit.register(exiting.set)
+dog._bulletin._store = SlowStore()
+dist.destroy_process_group()
+assert inside.wait(100)
+"""
+
+
+def test_a_script_that_ends_while_its_rank_says_goodbye_leaves_no_thread_in_the_store():
+    """Python aborts if it ends while a thread is inside a call of the store."""
+    command, environment = [sys.executable, "-c", EXITING], rank_environment("gloo", 0)
+    assert subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=200) == "[]\n"
 
 
 ENDING = """
