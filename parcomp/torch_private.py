@@ -27,6 +27,7 @@ __all__ = [
     "PythonReferenceAnalysis",
     "active_modes",
     "allocator_settings",
+    "are_transforms_active",
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
@@ -47,6 +48,7 @@ __all__ = [
     "will_engine_execute",
 ]
 
+are_transforms_active: Any = torch._C._are_functorch_transforms_active
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 set_allocator_settings: Any = torch._C._accelerator_setAllocatorSettings

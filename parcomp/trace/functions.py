@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from parcomp.ir.sizes import SYMBOLIC
 from parcomp.torch_private import FakeTensor, pytree
+from parcomp.trace.applying import applying_in_python
 from parcomp.trace.signature import PLAIN
 from parcomp.trace.watch import Refused, Watch, is_kept_whole
 
@@ -88,7 +89,8 @@ def following_functions(compute: torch.dtype) -> Iterator[None]:
 
     base.apply = classmethod(apply)
     try:
-        yield
+        with applying_in_python():
+            yield
     finally:
         del base.apply
     for function, tensor, version in versions:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-FUNCTION_APPLY = torch.autograd.Function.apply.__code__
+from parcomp.trace.applying import APPLY_CODE
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(torch.__file__), _PACKAGE))
@@ -34,7 +34,7 @@ def of_error(error: BaseException, model: nn.Module) -> tuple[str | None, str | 
     """The innermost of the model's modules that was running, and the last line outside torch."""
     names = {id(module): name for name, module in model.named_modules()}
     walk = traceback.walk_tb(error.__traceback__)
-    frames = list(itertools.takewhile(lambda entry: entry[0].f_code is not FUNCTION_APPLY, walk))
+    frames = list(itertools.takewhile(lambda entry: entry[0].f_code is not APPLY_CODE, walk))
     running = [names[id(f.f_locals["self"])] for f, _ in frames if id(f.f_locals.get("self")) in names]
     line = _last_line([(frame.f_code.co_filename, str(number)) for frame, number in frames])
     return running[-1] if running else None, line

@@ -89,9 +89,10 @@ class Watch(TorchFunctionMode):
             made_by = _grad_fn(tensor) if isinstance(tensor, torch.Tensor) else None
             # torch.export would record the inside of such a Function, and forget its backward.
             if isinstance(made_by, BackwardCFunction) and not is_kept_whole(made_by._forward_cls):
+                name = made_by._forward_cls.__qualname__
                 raise Refused(
-                    f"it uses a result of {made_by._forward_cls.__qualname__}, a torch.autograd.Function "
-                    "that the trace did not see applied. Call its apply inside forward."
+                    f"it uses a result of {name}, a torch.autograd.Function that the trace did not see "
+                    f"applied. Call {name}.apply by that name, inside forward."
                 )
         if _python_random_state() != self._chance:
             raise Refused(
