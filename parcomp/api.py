@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import warnings
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -26,6 +25,7 @@ from parcomp.runtime.agreement import together
 from parcomp.runtime.mesh import World, build_mesh, join_world
 from parcomp.runtime.shards import Shards
 from parcomp.settling import Settling
+from parcomp.swapping import swap_tensors
 from parcomp.trace.settings import ATTACHED
 from parcomp.trace.skeleton import Installed
 from parcomp.variant import build_variant
@@ -108,7 +108,7 @@ def _compile(
             shards = Shards(storage, mesh, plan, seed)
         buffers = fill(model, shards, seed, stored.tensors)
     guards.install(model, shards, replaced=dict(model.named_parameters()))
-    _swap_tensors(model, {**shards.parameters, **buffers})
+    swap_tensors(model, {**shards.parameters, **buffers})
     stored.mark(model)
     saving.install(model, world)
     state_dicts.install(model)
@@ -172,19 +172,3 @@ def check_arguments(model: object, plan: object, example: object, weights: objec
             )
         if p._backward_hooks or p._post_accumulate_grad_hooks:
             raise TraceError(f"{name} has a hook, which the compiled backward would never call. Remove it.")
-
-
-def _swap_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Puts each new tensor wherever its name's old one was, so ties are kept."""
-    old = [*model.named_parameters(), *model.named_buffers()]
-    new = {id(tensor): tensors[name] for name, tensor in old}
-    for name, parameter in model.named_parameters():
-        # Marks that other libraries put on a parameter, such as one that exempts it from weight decay.
-        vars(tensors[name]).update(vars(parameter) | vars(tensors[name]))
-    for module in model.modules():
-        # Among its attributes are the dictionaries of parameters and of buffers.
-        for holder in (vars(module), *vars(module).values()):
-            if type(holder) in (dict, OrderedDict):
-                holder.update({key: new[id(x)] for key, x in holder.items() if id(x) in new})
-            elif type(holder) is list:
-                holder[:] = [new.get(id(x), x) for x in holder]

@@ -12,6 +12,7 @@ from parcomp.errors import TraceError
 from parcomp.ir.program import Trace
 from parcomp.plan import Plan, limits
 from parcomp.runtime.shards import DTYPES
+from parcomp.swapping import check_constants, old_tensors_uncopied
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
@@ -34,7 +35,9 @@ def compiling(device: torch.device) -> Iterator[None]:
 def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -> tuple[Trace, Returned]:
     _check_depth(model)
     with compiling(device):
-        trace, returned = cached(capture, model, call, DTYPES[plan.precision])
+        with old_tensors_uncopied(model):
+            trace, returned = cached(capture, model, call, DTYPES[plan.precision])
+        check_constants(model, trace)
         return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
 
 
