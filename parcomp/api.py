@@ -76,9 +76,11 @@ def _compile(
         settling = Settling(model, plan or Plan(), example, world)
     settling.hear_from_first_rank()
     with together(world) as facts, torch.inference_mode(False), torch.enable_grad():
-        target, traced = settling.finish()
+        target, traced, balanced = settling.finish()
         plan, storage, code = target.plan, target.storage, ""
-        variant = traced and build_variant(model, traced.call, traced.trace, traced.returned, target)
+        variant = traced and build_variant(
+            model, traced.call, traced.trace, traced.returned, target, balanced
+        )
         if traced and variant:
             planned = settling.planned_call(traced, plan)
             shapes = planned.shapes if variant.domain.holds(planned.shapes) else traced.call.shapes

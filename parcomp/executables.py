@@ -57,17 +57,22 @@ class Run(NamedTuple):
 
 
 class Executables:
-    def __init__(self, trace: Trace, target: Target, title: str) -> None:
+    def __init__(self, trace: Trace, target: Target, title: str, lead: Program | None = None) -> None:
+        """`lead` is the trace's program on the first tensor-parallel rank, where that is derived already."""
         self._target, self._title = target, title
         plan = target.plan
         self._folder = os.environ.get(_DUMP_VARIABLE) if target.world.rank == 0 else None
         self._stages = pictures.Stages() if self._folder else None
-        self.program = self._lead = pipeline.derive(trace, target.storage, plan, self._stages)
+        if lead is None or target.storage.tp_rank or self._folder:  # A dump has to see the passes run.
+            self.program = pipeline.derive(trace, target.storage, plan, self._stages)
+        else:
+            self.program = lead
         self._budgets = target.machine.budgets(plan)
         is_limited = min(self._budgets) < math.inf or must_offload(plan)
         self._has_choices = is_limited and any(self.program.reached)
+        self._lead = self.program
         if self._has_choices and target.storage.tp_rank:
-            self._lead = pipeline.derive(trace, target.lead, plan)
+            self._lead = lead or pipeline.derive(trace, target.lead, plan)
         self._digest = digests.of_trace(trace) if self.program.groups else 0
         limits = {"batch": plan.batch, "seq": plan.seq_len}
         self._limits = {symbol: limits.get(d.name) for symbol, d in trace.symbols.free().items()}

@@ -14,7 +14,7 @@ from parcomp.example import Arguments, Example, declares_sizes, fitted, resized,
 from parcomp.passes.context import check_sequence
 from parcomp.passes.partition import attention_heads, pins
 from parcomp.passes.stages.microbatches import split_batch
-from parcomp.placement.stages import staged
+from parcomp.placement.stages import Pieces, staged
 from parcomp.plan import Plan
 from parcomp.plan.fields import AXES
 from parcomp.plan.resolution import settled
@@ -29,13 +29,14 @@ from parcomp.target import Target, machine_at_hand
 from parcomp.trace.signature import Call
 from parcomp.tracing import compiling
 
+# What the planner chooses, which rank 0 broadcasts as whole numbers: a word by its position, and 0 for none.
 _NUMBERS = (
     *("shard", *AXES, "microbatches"),
     *("keep_gathered", "prefetch", "gradient_buffers", "batch", "accumulate"),
 )
+_WORDS = {"collectives": ("flat", "hierarchical"), "cp_attention": ("auto", "heads", "gather")}
 # Where nothing says how long the sequences will be, stages are balanced for this length.
 _USUAL_LENGTH = 2048
-_WORDS = {"collectives": ("flat", "hierarchical"), "cp_attention": ("auto", "heads", "gather")}
 
 
 class Settling:
@@ -72,8 +73,11 @@ class Settling:
         broadcast_from_first(chosen, self._world.group)
         self._chosen = chosen.tolist()
 
-    def finish(self) -> tuple[Target, Example | None]:
-        """Checks the plan against the machine, and against what the trace shows of the model."""
+    def finish(self) -> tuple[Target, Example | None, Pieces | None]:
+        """Checks the plan against the machine, and against what the trace shows of the model.
+
+        Under a pipeline, it also returns the example's program in its stages.
+        """
         model, machine, world, traced = self._model, self._machine, self._world, self._traced
         plan = machine.resolve(self._with_choices(), heads=attention_heads(traced.trace) if traced else None)
         if plan.collectives == "hierarchical":
@@ -92,12 +96,13 @@ class Settling:
         if storage.tp_rank:
             lead = pipeline.rearrange(model, trace, storage, plan)
         plan = machine.resolve(plan, layers=len(storage.layers))
-        if traced and plan.pp != 1:
-            lead = self._in_stages(traced, plan, lead)
+        balanced = self._in_stages(traced, plan, lead) if traced and plan.pp != 1 else None
+        if balanced:
+            lead = balanced.program.storage
             storage = replace(storage, stages=lead.stages, pp=lead.pp)
-        return Target(plan, machine, world, storage, lead), traced
+        return Target(plan, machine, world, storage, lead), traced, balanced
 
-    def _in_stages(self, traced: Example, plan: Plan, lead: Storage) -> Storage:
+    def _in_stages(self, traced: Example, plan: Plan, lead: Storage) -> Pieces:
         """Every rank balances the first tensor-parallel rank's program, and so comes to the same stages."""
         with compiling(self._world.device):
             batches = split_batch(traced.trace, settled(plan.tp))
@@ -110,7 +115,7 @@ class Settling:
         call = resized(traced, plan.batch, plan.seq_len or (None if self._has_sizes else _USUAL_LENGTH))
         sizes = traced.trace.symbols.domain(traced.call.shapes).sizes(call.shapes)
         job = Job(plan, self._machine.cluster, self._machine.world, sizes)
-        return staged(batches, program, job).program.storage
+        return staged(batches, program, job)
 
     def planned_call(self, traced: Example, plan: Plan) -> Call:
         """The call that `compile` builds a program for, so that the first step finds it ready."""
@@ -121,7 +126,7 @@ class Settling:
         """A field that this rank was given stays, so that ranks with different plans are still found out."""
         asked, given = self._asked, zip((*_NUMBERS, *_WORDS), self._chosen, strict=True)
         chosen: dict[str, Any] = {x: _WORDS[x][n] if x in _WORDS else n for x, n in given}
-        if not chosen["shard"]:
+        if not chosen["shard"]:  # Rank 0 had nothing to plan.
             return asked
         follows = (
             ("batch", "accumulate") if asked.global_tokens and asked.batch is None and chosen["batch"] else ()

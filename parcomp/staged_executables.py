@@ -34,11 +34,12 @@ _MOST_COUNTED = 1024
 
 
 class StagedExecutables(Executables):
-    def __init__(self, trace: Trace, target: Target, title: str) -> None:
+    def __init__(self, trace: Trace, target: Target, title: str, balanced: Pieces | None = None) -> None:
+        """`balanced` is given for the trace by which `compile` balanced the stages."""
         plan, world = target.plan, target.world
-        self._batches = split_batch(trace, settled(plan.tp))
+        self._batches = balanced.batches if balanced else split_batch(trace, settled(plan.tp))
         self._place = world.rank * settled(plan.pp) // world.size
-        super().__init__(self._batches.body, target, title)
+        super().__init__(self._batches.body, target, title, balanced.program if balanced else None)
         stage_of_steps(self.program)  # Refuses a call that the stages cannot serve.
         if self._batches.is_hindered and plan.microbatches != 1:
             warnings.warn(

@@ -12,6 +12,7 @@ from parcomp.ir.graph import results
 from parcomp.ir.program import Source, Trace
 from parcomp.ir.sizes import Domain
 from parcomp.passes.labels import Counter, label_counter
+from parcomp.placement.stages import Pieces
 from parcomp.plan import Plan
 from parcomp.plan.fields import AXES
 from parcomp.shortcuts import Shortcuts
@@ -48,16 +49,33 @@ def title(model: nn.Module, call: Call, plan: Plan) -> str:
     return f"{type(model).__name__}({', '.join(dict.fromkeys(call.tensor_names))}) with {choices}"
 
 
-def build_variant(model: nn.Module, call: Call, trace: Trace, returned: Returned, target: Target) -> Variant:
+def build_variant(
+    model: nn.Module,
+    call: Call,
+    trace: Trace,
+    returned: Returned,
+    target: Target,
+    balanced: Pieces | None = None,
+) -> Variant:
     build = partial(_build, model, call, returned=returned, target=target)
-    return replace(build(trace), shortcuts=Shortcuts.of(trace, len(call.tensors), target, build))
+    variant = build(trace, balanced=balanced)
+    return replace(variant, shortcuts=Shortcuts.of(trace, len(call.tensors), target, build))
 
 
-def _build(model: nn.Module, call: Call, trace: Trace, returned: Returned, target: Target) -> Variant:
-    device = target.world.device
+def _build(
+    model: nn.Module,
+    call: Call,
+    trace: Trace,
+    returned: Returned,
+    target: Target,
+    balanced: Pieces | None = None,
+) -> Variant:
+    device, name = target.world.device, title(model, call, target.plan)
     with compiling(device):
-        kind = Executables if target.plan.pp == 1 else StagedExecutables
-        executables = kind(trace, target, title(model, call, target.plan))
+        if target.plan.pp == 1:
+            executables = Executables(trace, target, name)
+        else:
+            executables = StagedExecutables(trace, target, name, balanced)
         sources = executables.sources
         constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
     outputs, domain = results(trace.graph), trace.symbols.domain(call.shapes)
