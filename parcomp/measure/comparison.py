@@ -13,7 +13,7 @@ from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.cluster import Cluster
 from parcomp.plan.hardware import GPUS
-from parcomp.planner.study import Outcome
+from parcomp.planner.outcome import Outcome
 
 _BOUNDLESS = 1e12  # as a rate, in any unit
 _ADAMW_BYTES = 8

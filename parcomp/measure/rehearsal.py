@@ -22,7 +22,8 @@ from parcomp.measure.wire import fake_world, standing_in
 from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.resolution import settled
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.outcome import Outcome
+from parcomp.planner.study import Study
 from parcomp.runtime.mesh import join_world
 from parcomp.variant import title
 

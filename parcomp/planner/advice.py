@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from parcomp.errors import PlanError
 from parcomp.plan import Plan
 from parcomp.plan.resolution import divisors, settled
+from parcomp.planner.outcome import Outcome
 from parcomp.planner.search import LONG_SHARE, best
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.study import Study
 
 Change = dict[str, Any]
 

@@ -14,7 +14,8 @@ from parcomp.ir.operators_context import ops
 from parcomp.plan import Plan
 from parcomp.plan.fields import AXES
 from parcomp.plan.resolution import divisors, settled
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.outcome import Outcome
+from parcomp.planner.study import Study
 from parcomp.runtime.nodes import tiling
 
 # Is told how many candidates have been priced, and how many there are.

@@ -14,7 +14,7 @@ from parcomp.ir.schedule import Action
 from parcomp.passes.origins import origins
 from parcomp.passes.place import Policy, apply_placements, by_policy, policies
 from parcomp.placement.mix import must_offload
-from parcomp.planner.study import Outcome
+from parcomp.planner.outcome import Outcome
 from parcomp.report.data import Activation, Segment
 from parcomp.report.naming import Named
 

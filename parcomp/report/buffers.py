@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from parcomp.cost.allocations import effects
 from parcomp.ir.graph import packet
 from parcomp.ir.schedule import Action, Phase
-from parcomp.planner.study import Outcome
+from parcomp.planner.outcome import Outcome
 from parcomp.report.data import Buffer
 from parcomp.report.naming import Named, unit_name
 from parcomp.runtime import buffers

@@ -10,7 +10,7 @@ from parcomp.plan import Plan
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.resolution import call_ranks, settled
 from parcomp.planner.advice import advise
-from parcomp.planner.study import Outcome
+from parcomp.planner.outcome import Outcome
 from parcomp.report.activations import segments
 from parcomp.report.buffers import largest_buffers
 from parcomp.report.collectives import collectives

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from parcomp.cost.estimate import Transfer
 from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Task
-from parcomp.planner.study import Outcome
+from parcomp.planner.outcome import Outcome
 from parcomp.report.data import Collective
 from parcomp.report.naming import unit_name
 from parcomp.runtime.buffers import layers_in_turn

@@ -15,8 +15,9 @@ from parcomp.example import Arguments
 from parcomp.plan import Plan, resolve
 from parcomp.plan.machine import Machine
 from parcomp.plan.resolution import check_priceable
+from parcomp.planner.outcome import Outcome
 from parcomp.planner.search import Progress, best, search
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.study import Study
 from parcomp.trace import huggingface
 from parcomp.trace.skeleton import Installed, skeleton
 from parcomp.variant import title

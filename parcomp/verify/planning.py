@@ -11,8 +11,9 @@ from parcomp.plan import Cluster, Plan
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.machine import Machine
 from parcomp.plan.resolution import settled
+from parcomp.planner.outcome import Outcome
 from parcomp.planner.search import best
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.study import Study
 from parcomp.report.inquiry import inquire
 from parcomp.report.page import many, settings
 from parcomp.verify.scale import Note
