@@ -32,17 +32,13 @@ def graph(
         inquiry = study_model(model, plan, trust)
 
         from parcomp import pictures
-        from parcomp.codegen.module import emit
-        from parcomp.cost.price import price
 
         kind, stages = pictures.format_of(output), pictures.Stages()
         outcome = inquiry.outcome
         # Only the page shows the passes, which have to run again to be seen.
-        schedule = inquiry.study.schedule(outcome, stages if kind == "html" else None)
-        source = inquiry.code() if outcome.pipelined else emit(schedule, inquiry.title, "cuda")
+        estimate, source = inquiry.study.finished(outcome, inquiry.title, stages if kind == "html" else None)
     for note in inquiry.notes:
         say(note, style="dim", stderr=True)
-    estimate = outcome.estimate if outcome.pipelined else price(schedule, outcome.job)
     pictures.write(output, stages, estimate, source, model)
     if as_json:
         figures = {"step_s": estimate.timeline.step_s, "peak_bytes": estimate.memory.peak}

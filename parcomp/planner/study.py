@@ -12,7 +12,9 @@ from parcomp import pipeline
 from parcomp.cache.traces import pricing
 from parcomp.codegen.module import emit
 from parcomp.codegen.stages import emit_stages
+from parcomp.cost.estimate import Estimate
 from parcomp.cost.job import Job
+from parcomp.cost.price import price
 from parcomp.errors import PlanError, TraceError
 from parcomp.example import Arguments, Example, fitted, resized, trace_example
 from parcomp.ir.program import Program
@@ -177,6 +179,15 @@ class Study:
         if outcome.pipelined:
             return emit_stages(self.stages(outcome, 0), title, device_type)
         return emit(self.schedule(outcome), title, device_type)
+
+    def finished(
+        self, outcome: Outcome, title: str, watch: pipeline.Watch | None = None
+    ) -> tuple[Estimate, str]:
+        """The estimate of `schedule`, and the `source` for a GPU. `watch` sees the passes run once."""
+        finished = self.schedule(outcome, watch)
+        if outcome.pipelined:
+            return outcome.estimate, self.source(outcome, title, "cuda")
+        return price(finished, outcome.job), emit(finished, title, "cuda")
 
     def _storage(self, plan: Plan) -> Storage:
         if (key := (plan.tp, plan.shard, plan.ep)) not in self._storages:
