@@ -44,13 +44,18 @@ class _Staying(Prices):
         return super().of(replace(task, action=Action.RELEASE) if stays else task)
 
 
+def later_microbatch(schedule: Schedule, job: Job) -> Timeline:
+    """Any but a call's first, which also gathers the weights that stay."""
+    return simulate(schedule, job, _Staying(schedule.program, job))
+
+
 def stage_times(schedule: Schedule, job: Job) -> StageTimes:
     def forward_s(timeline: Timeline) -> float:
         return max(
             (x.stop for task, x in timeline.intervals.items() if task.phase is Phase.FORWARD), default=0.0
         )
 
-    later, first = simulate(schedule, job, _Staying(schedule.program, job)), simulate(schedule, job)
+    later, first = later_microbatch(schedule, job), simulate(schedule, job)
     passes = forward_s(later), later.call_s - forward_s(later)
     return StageTimes(passes, max(0.0, forward_s(first) - passes[0]), later)
 

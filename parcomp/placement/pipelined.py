@@ -38,7 +38,8 @@ class Pipelined:
         plan, job, count = self.job.plan, self._microbatch, self._count
         own = range(place, len(self._times), len(self.places))
         lines = [self._times[stage].timeline for stage in own]
-        shown = relay.stage_times(self.places[place].schedule, job).timeline
+        # Alike stages share their times, so those do not name this place's tasks.
+        shown = relay.later_microbatch(self.places[place].schedule, job)
         ends = [relay.settling(x.program, job) for x in self.places]
         settling_s = [max((x.stop for x in end.values()), default=0.0) for end in ends]
         call_s = self._played.seconds + max(settling_s)
