@@ -13,10 +13,9 @@ from parcomp.runtime.rounds import Pass
 class Transfer:
     """A collective, or a copy to or from the host. A task can be several."""
 
-    operation: (
-        str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
-    )
-    group: str  # "shard", "replicas", "tp", "cp", "pp" or "host"
+    # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
+    operation: str
+    group: str  # "shard", "replicas", "tp", "cp", "ep", "expert shard", "expert replicas", "pp" or "host"
     ranks: int
     nodes: int  # that its ranks lie on
     bytes: int  # of the whole buffer

@@ -13,7 +13,7 @@ from parcomp.ir.program import Program
 from parcomp.ir.schedule import Action, Schedule, Task
 from parcomp.runtime.pinned import BLOCK, blocks_for
 
-__all__ = ["CATEGORIES", "follow", "resident", "track"]
+__all__ = ["follow", "resident", "track"]
 
 
 def track(schedule: Schedule, job: Job) -> Memory:

@@ -25,7 +25,7 @@ from parcomp.runtime.shards import DTYPES
 
 # A search prices one graph under many jobs and placements. No value here refers to its key.
 _WORK: WeakKeyDictionary[Node, dict[Hashable, Work]] = WeakKeyDictionary()
-_PASSES: WeakKeyDictionary[Segment, dict[Hashable, "Pass"]] = WeakKeyDictionary()
+_PASSES: WeakKeyDictionary[Segment, dict[Hashable, "PassTimes"]] = WeakKeyDictionary()
 # For each key, since a training run may see new sizes without end.
 _MOST_REMEMBERED = 128
 # The exchanges of cp and ep: the collective in each, and the copies that put its chunks in order.
@@ -43,7 +43,7 @@ _CATCHING_UP = 3
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassTimes:
     """A segment's forward or backward. Entry i of a running total covers the launches before launch i."""
 
     device_s: tuple[float, ...]  # a running total, without the collectives that have tasks of their own
@@ -95,7 +95,7 @@ def work_of(launch: Launch, job: Job) -> Work:
     return known[key]
 
 
-def price_pass(segment: Segment, phase: Phase, job: Job) -> Pass:
+def price_pass(segment: Segment, phase: Phase, job: Job) -> PassTimes:
     known, plan = _PASSES.setdefault(segment, {}), job.plan
     groups = [network.group(name, job) for name in ("tp", "cp", "ep")]
     key = phase, job.cluster, plan.reduce, plan.kernels, *groups, *job.sizes.items()
@@ -105,12 +105,12 @@ def price_pass(segment: Segment, phase: Phase, job: Job) -> Pass:
     return known[key]
 
 
-def _make_room(known: dict[Hashable, Work] | dict[Hashable, Pass]) -> None:
+def _make_room(known: dict[Hashable, Work] | dict[Hashable, PassTimes]) -> None:
     if len(known) >= _MOST_REMEMBERED:
         del known[next(iter(known))]
 
 
-def _price(segment: Segment, phase: Phase, job: Job) -> Pass:
+def _price(segment: Segment, phase: Phase, job: Job) -> PassTimes:
     backward = phase is Phase.BACKWARD
     body = statements(segment, phase)
     calls = [statement.launch for statement in body]
@@ -123,7 +123,7 @@ def _price(segment: Segment, phase: Phase, job: Job) -> Pass:
         host[position] += ATEN_CALL
     needed = (w for x, w in zip(calls, works, strict=True) if not (backward and x.node in segment.placements))
     launch_s = job.cluster.constants.launch_us * 1e-6
-    return Pass(
+    return PassTimes(
         device_s=tuple(itertools.accumulate(device, initial=0.0)),
         host_s=tuple(itertools.accumulate((count * launch_s for count in host), initial=0.0)),
         exchanges={i: _exchange(x.node, job) for i, x in enumerate(calls) if is_collective(x.node)},

@@ -5,12 +5,9 @@ import itertools
 from parcomp.cost.estimate import Interval, Timeline
 from parcomp.cost.flow import Run, run
 from parcomp.cost.job import Job
-from parcomp.cost.operators import segment_seconds
 from parcomp.cost.replay import ReplayedPrices
 from parcomp.cost.tasks import Priced, Prices
 from parcomp.ir.schedule import Action, Schedule
-
-__all__ = ["segment_seconds", "simulate"]
 
 
 def simulate(schedule: Schedule, job: Job, prices: Prices | None = None) -> Timeline:

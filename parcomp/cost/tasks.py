@@ -7,7 +7,7 @@ from parcomp.cost import network
 from parcomp.cost.estimate import Transfer
 from parcomp.cost.job import Job
 from parcomp.cost.network import Load, Stage
-from parcomp.cost.operators import Pass, kernel_seconds, price_pass
+from parcomp.cost.operators import PassTimes, kernel_seconds, price_pass
 from parcomp.cost.work import ATEN_CALL, Kernel
 from parcomp.ir.graph import val
 from parcomp.ir.program import Program, Segment
@@ -41,7 +41,7 @@ class Prices:
         self._on_host = plan.offload in ("optimizer", "all")
         self._launch_s = job.cluster.constants.launch_us * 1e-6
         self._known: dict[Hashable, Priced] = {}
-        self._passes: dict[tuple[Segment, Phase], Pass] = {}
+        self._passes: dict[tuple[Segment, Phase], PassTimes] = {}
 
     def of(self, task: Task) -> Priced:
         action, key = task.action, self._key(task)
@@ -75,7 +75,7 @@ class Prices:
             return issuing + moved / network.host_memory_bytes_per_second(job)
         return max(issuing - lead_s, kernel_seconds(Kernel(moved), job))
 
-    def _pass(self, task: Task) -> Pass:
+    def _pass(self, task: Task) -> PassTimes:
         key = self._program.steps[task.subject].segment, task.phase
         if key not in self._passes:
             self._passes[key] = price_pass(*key, self._job)

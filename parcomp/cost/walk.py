@@ -48,6 +48,8 @@ class Block:
 
 
 class Walk:
+    """`run` is given a schedule's tasks in order, and hands each to the method named after its action."""
+
     def __init__(self, program: Program, job: Job) -> None:
         self._program, self._job, self._plan = program, job, job.plan
         device, _ = resident(self._program.storage, job.plan)

@@ -66,19 +66,20 @@ def search(
         raise refusals[0]
     outcomes.sort(key=_rank)
     outcomes[:_LEADING] = sorted((_with_best_attention(study, x) for x in outcomes[:_LEADING]), key=_rank)
-    best = 0.0
+    fastest = 0.0
     for index, outcome in enumerate(outcomes[:_LEADING]):
         # Tuning hides communication, so it cannot beat what would be left without any.
         # An example's sizes are no limit, so the memory that they leave is not spent.
-        if outcome.fits and outcome.plan.batch is not None and _without_waiting(outcome) > best:
+        if outcome.fits and outcome.plan.batch is not None and _without_waiting(outcome) > fastest:
             outcomes[index] = _tuned(study, asked, outcome)
-            best = max(best, outcomes[index].tokens_per_s_per_gpu)
+            fastest = max(fastest, outcomes[index].tokens_per_s_per_gpu)
     if progress is not None:
         progress(count, count)
     return sorted(outcomes, key=_rank)
 
 
 def best(study: Study, asked: Plan) -> Outcome:
+    """The first of `search`, which the cache on disk may spare."""
     return remembered(
         study.example.trace,
         asked,
@@ -95,6 +96,7 @@ def _rank(outcome: Outcome) -> tuple[bool, float, int]:
 
 
 def _without_waiting(outcome: Outcome) -> float:
+    """Its tokens a second for each GPU, if communication neither stopped nor slowed computation."""
     timeline = outcome.timeline
     return (
         outcome.tokens_per_s_per_gpu

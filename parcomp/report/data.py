@@ -23,9 +23,8 @@ class Buffer:
 class Collective:
     """Equal collectives, or equal copies to or from the host."""
 
-    operation: (
-        str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
-    )
+    # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "offload" or "reload"
+    operation: str
     group: str  # "shard", "replicas", "tp", "cp", "ep", "expert shard", "expert replicas", "pp" or "host"
     phase: str  # "forward" or "backward"
     subject: str
