@@ -13,6 +13,7 @@ from parcomp.cli.terminal import JsonFlag, quietly, say, say_json
 from parcomp.plan import Plan, limits
 from parcomp.plan.fields import RARE_AXES
 from parcomp.plan.resolution import without_open_degrees
+from parcomp.report.page import many
 from parcomp.verify.scale import OF_THE_JOB, fit_world
 
 if TYPE_CHECKING:
@@ -64,14 +65,15 @@ def verify(
     with quietly():
         source = resolve_model(model, note, trust)
 
-        from parcomp.verify.check import Machine, check, count_gpus
+        from parcomp.verify.check import LocalRanks, check, count_gpus
         from parcomp.verify.launch import RankFailure
         from parcomp.verify.planning import as_planned
 
         plan, is_tight = as_planned(source, plan, ranks, note) if needs_planning else (plan, False)
         plan, world = fit_world(plan, ranks, note)
+        machine = LocalRanks(world, count_gpus(device))
         try:
-            report = check(source, plan, Machine(world, count_gpus(device)), shrink, timeout, note, is_tight)
+            report = check(source, plan, machine, shrink, timeout, note, is_tight)
         except RankFailure as failure:
             stop(FAILED, str(failure))
     if as_json:
@@ -84,7 +86,7 @@ def verify(
 
 def print_report(report: "Report") -> None:
     ranks, gpus = report.machine.ranks, min(report.machine.gpus, report.machine.ranks)
-    where = f"{_many(ranks, 'rank')} on {_many(gpus, 'GPU') if gpus else 'the CPU'}"
+    where = f"{many(ranks, 'rank')} on {many(gpus, 'GPU') if gpus else 'the CPU'}"
     degrees = "shard", "tp", *(x for x in RARE_AXES if getattr(report.plan, x) != 1)
     shown = (*degrees, "precision", "reduce", "recompute", "offload", "collectives", "kernels")
     say(f"{report.architecture}, {report.parameters:,} parameters, {where}", style="bold")
@@ -156,7 +158,3 @@ def _gap_as_json(gap: "Gap") -> dict[str, Any]:
 
 def _first_difference(report: "Report") -> str | None:
     return next((found.gap.name for verdict in report.verdicts for found in verdict.differences), None)
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

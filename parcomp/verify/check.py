@@ -31,7 +31,7 @@ _PROCESS_BYTES = 400 * 2**20  # what importing torch and transformers takes
 
 
 @dataclass(frozen=True)
-class Machine:
+class LocalRanks:
     """The ranks to start, and the GPUs that they are dealt out to. With none they run on the CPU."""
 
     ranks: int
@@ -43,7 +43,7 @@ class Report:
     architecture: str
     parameters: int
     plan: Plan
-    machine: Machine
+    machine: LocalRanks
     tensor_parallelism: list[str]
     verdicts: list[Verdict]
     context_parallelism: Sequence[str] = ()
@@ -63,7 +63,7 @@ def count_gpus(device: str) -> int:
 def check(
     source: Source,
     plan: Plan,
-    machine: Machine,
+    machine: LocalRanks,
     may_shrink: bool,
     timeout: float,
     note: Note,
@@ -85,7 +85,7 @@ def check(
 
 
 def make_job(
-    source: Source, plan: Plan, machine: Machine, may_shrink: bool, note: Note
+    source: Source, plan: Plan, machine: LocalRanks, may_shrink: bool, note: Note
 ) -> tuple[Job, nn.Module]:
     """Everything that happens before the ranks start. Also returns the unmodified model."""
     on_gpu = machine.gpus > 0
@@ -168,7 +168,7 @@ def _layers(model: nn.Module) -> int:
     return len(arrange(model, None, shard=1).layers)
 
 
-def _check_memory(model: nn.Module, machine: Machine) -> None:
+def _check_memory(model: nn.Module, machine: LocalRanks) -> None:
     """Refuses what would certainly swap or be killed. This is a lower bound."""
     # Every rank builds the whole model in fp32. Here lie one more, and the gradients of two runs.
     needed = 4 * _size(model) * (machine.ranks + 3) + _PROCESS_BYTES * machine.ranks

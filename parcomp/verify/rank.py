@@ -57,15 +57,11 @@ def examine(job: Job) -> Findings:
             gaps[name] = _measure(model, job.references[name])
             code = code or model.generated_code
     said = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    return Findings(gaps, tensor_parallelism(code), list(dict.fromkeys(said)), _account(code, "Context"))
+    return Findings(gaps, account(code, "Tensor"), list(dict.fromkeys(said)), account(code, "Context"))
 
 
-def tensor_parallelism(code: str) -> list[str]:
-    """What the comment at the top of generated code says is split and left replicated."""
-    return _account(code, "Tensor")
-
-
-def _account(code: str, kind: str) -> list[str]:
+def account(code: str, kind: str) -> list[str]:
+    """What the comment at the top of generated code says of one kind of parallelism."""
     header = itertools.takewhile(lambda line: line.startswith("#"), code.splitlines())
     section = list(itertools.dropwhile(lambda line: line.rstrip() != f"# {kind} parallelism:", header))[1:]
     indent = "#   "

@@ -8,10 +8,9 @@ from typing import Any
 from parcomp.trace.huggingface import is_config
 
 # For each choice that a router makes: the names of how many it picks, and of how many there are.
-_CHOICES = {
-    r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": r"(moe_)?(num|n)_(local_|routed_)?experts",
-    r"topk_group": r"n_group|num_expert_group",
-}
+PICKED_EXPERTS = r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts"
+EXPERTS = r"(moe_)?(num|n)_(local_|routed_)?experts"
+PICKED_GROUPS, GROUPS = r"topk_group", r"n_group|num_expert_group"
 
 
 def use_every_expert(config: Any) -> tuple[Any, list[str]]:
@@ -22,7 +21,7 @@ def use_every_expert(config: Any) -> tuple[Any, list[str]]:
 
 def _widen(fields: dict[str, Any]) -> Iterator[str]:
     numbers = {name: value for name, value in fields.items() if type(value) is int}
-    for picked, offered in _CHOICES.items():
+    for picked, offered in ((PICKED_EXPERTS, EXPERTS), (PICKED_GROUPS, GROUPS)):
         count = next((n for name, n in numbers.items() if re.fullmatch(offered, name)), 0)
         for name, n in numbers.items():
             if re.fullmatch(picked, name) and 0 < n < count:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from parcomp.trace.huggingface import is_config
+from parcomp.verify import routing
 
 Config = TypeVar("Config")
 Fields = dict[str, Any]
@@ -42,8 +43,8 @@ _EXPERT_WIDTHS = r".*(moe|expert|shared).*_size"
 _FEED_FORWARDS = r".*(intermediate|ffn|feed_forward|mlp).*(size|dim).*|d_?ff|[dn]_inner|dim_ff|hidden_dim"
 _OTHER_WIDTHS = r".*(_dim|_width|rank|_channels?|hidden_size.*|(embedding|input|output|latent|proj)_size)"
 _STATES = r".*(state_size|d_state)"
-_EXPERT_COUNTS = r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num"
-_CHOSEN_COUNTS = r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|topk_group"
+_EXPERT_COUNTS = f"{routing.EXPERTS}|zero_expert_num"
+_CHOSEN_COUNTS = f"{routing.PICKED_EXPERTS}|{routing.PICKED_GROUPS}"
 _WINDOWS = r"(sliding_|attention_|keep_)?window(_size)?|attention_chunk_size|local_attention(_window_len)?"
 _CHUNKS = r"(mamba_)?chunk_size|index_topk"
 _POSITIONS = r"max_(position_embeddings|seq_len|(source|target)_positions)|n_(positions|ctx)|context_length"
@@ -232,7 +233,7 @@ def _narrow_the_rest(fields: Fields, before: Fields, widths: dict[int, int]) -> 
         (_OTHER_HEADS, other_heads),
         (_EXPERT_COUNTS, lambda n: min(n, _EXPERTS)),
         (_CHOSEN_COUNTS, lambda n: min(n, _CHOSEN)),
-        (r"n_group|num_expert_group", lambda n: min(n, _EXPERT_GROUPS)),
+        (routing.GROUPS, lambda n: min(n, _EXPERT_GROUPS)),
         (_WINDOWS, lambda n: min(n, WINDOW)),
         (_CHUNKS, lambda n: min(n, 8)),
         (r".*_iters", lambda n: min(n, 2)),

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from parcomp import ParcompError, Plan
 from parcomp.cli.models import resolve_model
 from parcomp.verify import judge, rank
-from parcomp.verify.check import Machine, make_job
-from parcomp.verify.rank import Findings, examine, tensor_parallelism
+from parcomp.verify.check import LocalRanks, make_job
+from parcomp.verify.rank import Findings, account, examine
 from parcomp.verify.verdict import verdicts
 from tests.verify.factories import MARKUP
 
@@ -19,7 +19,7 @@ def job_for(name, ranks=2, may_shrink=True, **plan):
     notes = []
     name = name if "-" in name else f"tests.verify.factories:{name}"
     source = resolve_model(name, notes.append)
-    job, _ = make_job(source, Plan(**{"shard": 2} | plan), Machine(ranks, 0), may_shrink, notes.append)
+    job, _ = make_job(source, Plan(**{"shard": 2} | plan), LocalRanks(ranks, 0), may_shrink, notes.append)
     return job, "\n".join(notes)
 
 
@@ -127,5 +127,5 @@ def test_what_cannot_be_checked_is_refused_before_ranks_start(name, options, mes
 
 def test_the_account_of_tensor_parallelism_is_read_from_the_leading_comment():
     header = "# Generated.\n#   not this\n# Tensor parallelism:\n#   q: column\n#     why\n#\n#   nor this\n"
-    assert tensor_parallelism(header + "\nimport torch\n") == ["q: column", "  why"]
-    assert tensor_parallelism("# Generated.\n\n" + header) == []
+    assert account(header + "\nimport torch\n", "Tensor") == ["q: column", "  why"]
+    assert account("# Generated.\n\n" + header, "Tensor") == []
