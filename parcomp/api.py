@@ -131,13 +131,17 @@ def _compile(
     return model
 
 
-def check_arguments(model: object, plan: object, example: object, weights: object, seed: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise ParcompError(f"compile takes a torch.nn.Module, not a {type(model).__name__}")
+def check_plan(plan: object) -> None:
     if not isinstance(plan, Plan | None):
         raise PlanError(
             f"plan is a {type(plan).__name__}. Pass parcomp.Plan(...) or parcomp.Plan.load(path)."
         )
+
+
+def check_arguments(model: object, plan: object, example: object, weights: object, seed: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ParcompError(f"compile takes a torch.nn.Module, not a {type(model).__name__}")
+    check_plan(plan)
     if not isinstance(example, tuple | Mapping | None):
         raise ParcompError(
             f"example is a {type(example).__name__}. Pass a tuple of arguments or a dict of keywords."

@@ -164,7 +164,7 @@ class Dispatcher(Installed):
         total = torch.zeros((), dtype=torch.int64, device=world.device)
         with before_turn():
             for batch in micro_batches:
-                total += self._count(batch)
+                total += self.count_labels(batch)
         with turn("num_items"):
             collectives.all_reduce_sum(total, world.group)
         if total.item() == 0:
@@ -190,7 +190,8 @@ class Dispatcher(Installed):
         self._variants.insert(0, (call.key(), self._state.read(), variant))
         del self._variants[_MOST_KEPT:]
 
-    def _count(self, batch: Any) -> torch.Tensor:
+    def count_labels(self, batch: Any) -> torch.Tensor:
+        """The targets of the model's own cross-entropy in one micro-batch. It does not communicate."""
         args, kwargs = ((), dict(batch)) if isinstance(batch, Mapping) else (batch, {})
         declared = self.__signature__.parameters.values()
         if any(p.name == NUM_ITEMS or p.kind is p.VAR_KEYWORD for p in declared):

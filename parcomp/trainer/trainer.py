@@ -163,7 +163,7 @@ class Trainer(Checkpointing):
             return None
         try:
             with torch.set_grad_enabled(self.model.training):  # As in the call, so that one trace serves.
-                return int(self.model.forward._count(batch))
+                return int(self.model.forward.count_labels(batch))
         except ParcompError as error:
             # A subclass may change the batch on its way to the model, and a trace that fails is not kept.
             self._traces_batches = not isinstance(error, TraceError)
@@ -248,10 +248,7 @@ def _in_fp32(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _check(is_compiled: bool, plan: Any, example: Any, weights: Any, options: Mapping[str, Any]) -> None:
-    if not isinstance(plan, Plan | None):
-        raise PlanError(
-            f"plan is a {type(plan).__name__}. Pass parcomp.Plan(...) or parcomp.Plan.load(path)."
-        )
+    api.check_plan(plan)
     if is_compiled and any(given is not None for given in (plan, example, weights)):
         raise PlanError(
             "the model is compiled already, so plan, example and weights would have no effect. Pass the "
