@@ -1,6 +1,7 @@
 """`parcomp rehearse`: its flags, and its report as text and as JSON."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -40,11 +41,6 @@ def rehearse(
     from parcomp.measure.device import choose
     from parcomp.planner.advice import refusal
 
-    def fail(message: str, notes: tuple[str, ...]) -> None:
-        if as_json:
-            say_json({"model": model, "ok": False, "failure": message, "notes": notes})
-        stop(FAILED, message)
-
     choose(device)
     with quietly():
         inquiry = _with_values(model, trust, study_model(model, plan, trust))
@@ -58,7 +54,9 @@ def rehearse(
         except rehearsal.Mismatch as error:
             failure = str(error)
     if failure is not None:
-        return fail(failure, inquiry.notes)
+        if as_json:
+            say_json({"model": model, "ok": False, "failure": failure, "notes": inquiry.notes})
+        stop(FAILED, failure)
     found = compare(outcome, ran)
     notes = (*inquiry.notes, *found.notes)
     if as_json:
@@ -77,7 +75,9 @@ def _with_values(name: str, trust: bool, inquiry: "Inquiry") -> "Inquiry":
     if inquiry.model in pretrained_parts(inquiry.model) and not has_adapters(inquiry.model):
         return inquiry
     model, example = resolve_model(name, lambda _: None, trust).build()
-    return inquire(model if model.training else model.train(), inquiry.asked, example)
+    # The sizes that were assumed are in the plan by now, so only the first inquiry's notes tell of them.
+    built = inquire(model if model.training else model.train(), inquiry.asked, example)
+    return replace(built, notes=inquiry.notes)
 
 
 def print_report(name: str, found: "Comparison", notes: tuple[str, ...]) -> None:

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tests.models import tiny
+
 
 class Scaled(nn.Module):
     """No reset_parameters() gives `scale` a value, and the output is no loss."""
@@ -18,6 +20,12 @@ class Scaled(nn.Module):
 
 def scaled():
     return Scaled(2.0), (torch.randn(3, 37, 16),)
+
+
+def adapted():
+    import peft
+
+    return peft.get_peft_model(tiny(layers=1), peft.LoraConfig(r=2, target_modules=["q_proj"]))
 
 
 def overflowing():

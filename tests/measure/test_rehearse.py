@@ -99,6 +99,12 @@ def test_a_plain_module_is_rehearsed_at_its_examples_sizes(run):
     assert "Scaled as rank 0 of 8, on one CPU" in done.stdout and "Predicted, not measured" in done.stdout
 
 
+def test_the_sizes_assumed_for_a_factorys_model_are_noted(run):
+    done = run(f"rehearse {FACTORIES}:adapted --device cpu --steps 1 --seq-len 16 --shard 4 --json")
+    assert done.exit_code == 0, done.stderr
+    assert "The plan has no batch: assuming batch=1." in json.loads(done.stdout)["notes"]
+
+
 def test_values_that_are_not_finite_fail(run):
     done = run(f"rehearse {FACTORIES}:overflowing --device cpu --steps 1 --shard 4")
     assert (done.exit_code, done.stdout) == (1, "") and "not finite" in done.stderr
