@@ -76,7 +76,7 @@ def _registered(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _views(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     """Plain attributes that lie in a parameter's memory, as its `.data` does: (path, parameter, tensor)."""
-    owners, old = _by_memory(model.named_parameters()), _old.get(model, {})
+    owners, old = _by_memory(model.named_parameters()), _old.get(model, WeakIdKeyDictionary())
     for prefix, module in model.named_modules():
         for key, value in vars(module).items():
             if type(value) is Tensor and (name := owners.get(_memory(value)) or old.get(value)):
