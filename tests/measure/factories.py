@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.models import tiny
+from tests.models import tiny, with_lora
 
 
 class Scaled(nn.Module):
@@ -23,9 +23,7 @@ def scaled():
 
 
 def adapted():
-    import peft
-
-    return peft.get_peft_model(tiny(layers=1), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    return with_lora(tiny(layers=1))
 
 
 def overflowing():
