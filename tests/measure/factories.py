@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tests.models import tiny, with_lora
+
 
 class Scaled(nn.Module):
     """No reset_parameters() gives `scale` a value, and the output is no loss."""
@@ -18,6 +20,10 @@ class Scaled(nn.Module):
 
 def scaled():
     return Scaled(2.0), (torch.randn(3, 37, 16),)
+
+
+def adapted():
+    return with_lora(tiny(layers=1))
 
 
 def overflowing():
