@@ -19,8 +19,9 @@ from parcomp.cli.studies import study_model
 from parcomp.cli.terminal import quietly
 from parcomp.plan.budgets import spelled_size
 from parcomp.plan.machine import Machine
+from parcomp.planner.outcome import Outcome
 from parcomp.planner.search import best
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.study import Study
 
 COMMON = Plan(cluster="p4d", seq_len=4096, reduce="bf16")
 AWS = replace(COMMON, recompute="full", offload="none")

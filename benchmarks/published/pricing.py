@@ -10,7 +10,8 @@ from benchmarks.published.runs import Run, Shape
 from parcomp import Plan
 from parcomp.cost.simulate import simulate
 from parcomp.plan.machine import Machine
-from parcomp.planner.study import Outcome, Study
+from parcomp.planner.outcome import Outcome
+from parcomp.planner.study import Study
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ _MOST_REMEMBERED = 128
 def effects(segment: Segment, phase: Phase, job: Job) -> list[Effect]:
     known, key = (
         _known.setdefault(segment, {}),
-        (phase, _fuses_gates(job), job.plan.kernels, *job.sizes.items()),
+        (phase, job.fuses_gates, job.plan.kernels, *job.sizes.items()),
     )
     if key not in known:
         if len(known) >= _MOST_REMEMBERED:
@@ -95,7 +95,7 @@ def _scratch(launch: Launch, job: Job) -> int:
     if launch.kernel in ("gather_tokens", "scatter_tokens", "to_heads", "to_tokens"):
         return max(job.bytes(val(launch.node)), job.bytes(val(given["x"])))  # the chunks in the ranks' order
     if launch.kernel == "linear_gated":
-        is_one_kernel = _fuses_gates(job) and job.shape(val(given["x"]))[-1] <= DEEPEST
+        is_one_kernel = job.fuses_gates and job.shape(val(given["x"]))[-1] <= DEEPEST
         return 0 if is_one_kernel else 2 * job.bytes(val(launch.node))
     if is_collective(launch.node) and given.get("parts"):
         return max(job.bytes(val(launch.node)), job.bytes(val(given["x"])))  # staging, to even the parts out
@@ -108,7 +108,3 @@ def _dense_copies(launch: Launch, job: Job) -> int:
     """Transformer Engine's attention cannot read q, k and v where a merged projection left them."""
     is_copied = job.plan.kernels == "te" and launch.kernel in ("attention", "attention_backward")
     return sum(job.bytes(val(launch.arguments[name])) for name in "qkv") if is_copied else 0
-
-
-def _fuses_gates(job: Job) -> bool:
-    return job.plan.precision != "fp32" and job.cluster.gpu.startswith("H") and job.plan.kernels != "te"

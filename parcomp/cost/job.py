@@ -46,6 +46,12 @@ class Job:
         """How many runs of the schedule hold their activations at once."""
         return self.in_flight.microbatches if self.in_flight else self.plan.live_calls
 
+    @property
+    def fuses_gates(self) -> bool:
+        """Whether `linear_gated` can be one kernel, which it is only on Hopper and in bf16."""
+        is_hopper = any(name in self.cluster.gpu.upper() for name in ("H100", "H20", "H800"))
+        return is_hopper and self.plan.precision != "fp32" and self.plan.kernels != "te"
+
     def number(self, size: Any) -> int:
         """A dimension, or an operator's integer argument, in this call."""
         if not isinstance(size, (Size, *SYMBOLIC)):

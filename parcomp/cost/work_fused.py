@@ -51,7 +51,7 @@ def _linear_gated(launch: Launch, job: Job) -> Work:
     x, weight = launch.arguments["x"], launch.arguments["weight"]
     (columns, depth), width = shape_of(weight, job), val(x).itemsize
     rows, operands = math.prod(shape_of(x, job)[:-1]), bytes_read([x, weight], job)
-    if _is_hopper(job) and width == 2 and depth <= DEEPEST and job.plan.kernels != "te":
+    if job.fuses_gates and width == 2 and depth <= DEEPEST:
         kernels = [gemm(rows, depth, columns, width, _traffic(launch, job))]
     else:
         halves = rows * columns * width
@@ -60,10 +60,6 @@ def _linear_gated(launch: Launch, job: Job) -> Work:
     if "grad" in launch.arguments:  # The product is forward's, made again.
         kernels = [Kernel(k.bytes, k.flops, k.rate) for k in kernels]
     return Work(tuple(kernels), calls=2)
-
-
-def _is_hopper(job: Job) -> bool:
-    return any(name in job.cluster.gpu.upper() for name in ("H100", "H200", "H800"))
 
 
 def _attention(launch: Launch, job: Job) -> Work:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from parcomp.executables import Run
-from parcomp.planner.study import tokens_in
+from parcomp.planner.outcome import tokens_in
 from parcomp.trace.signature import Call
 
 # Pricing takes the host milliseconds, and with padded batches every call has sizes of its own.

@@ -41,8 +41,6 @@ from parcomp.trace.signature import Call
 from parcomp.trace.skeleton import skeleton
 from parcomp.tracing import compiling, trace_call
 
-__all__ = ["Outcome", "Study", "awaits_training", "tokens_in"]
-
 _CPU = torch.device("cpu")
 
 

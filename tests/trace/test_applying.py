@@ -18,7 +18,7 @@ def closing_over(alias):
 
 
 class Aliases(nn.Linear):
-    on_class, in_list, in_tuple = ClipGradient.apply, [Reverse.apply], (Reverse.apply,)  # noqa: RUF012
+    on_class, in_list, in_tuple = ClipGradient.apply, [Reverse.apply], (Reverse.apply,)
 
     def __init__(self, use):
         super().__init__(4, 4)
