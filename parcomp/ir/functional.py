@@ -5,6 +5,7 @@ nothing go, `view` becomes `reshape` so that no graph depends on strides, and wr
 values.
 """
 
+import enum
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,8 +15,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from parcomp.ir import writes
+from parcomp.ir import aliasing, writes
 from parcomp.ir.graph import (
+    added_since,
     arguments,
     aten,
     call,
@@ -25,6 +27,7 @@ from parcomp.ir.graph import (
     is_item,
     is_view,
     item,
+    newest,
     packet,
     refusal,
     schema,
@@ -35,8 +38,18 @@ from parcomp.ir.sizes import SYMBOLIC, size
 from parcomp.torch_private import HigherOrderOperator
 
 _DROPPED = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
-_CASTS = (aten.to, aten.type_as)
-_RESHAPES = (aten.view, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.flatten)
+_RESHAPES = (
+    *(aten.view, aten._unsafe_view, aten.view_as),
+    *(aten.reshape, aten.reshape_as, aten.flatten, aten.ravel),
+)
+
+
+class _Tie(enum.Enum):
+    """How a tensor shares the memory of its parent."""
+
+    VIEW = "its node is a view of the parent's, which can be taken again"
+    DETACHED = "it has the parent's values, and a gradient that reaches one does not reach the other"
+    UNDECLARED = "it is a view, by an operator whose schema does not say so"
 
 
 @dataclass(eq=False)
@@ -45,7 +58,8 @@ class _Alias:
 
     node: Node
     parent: "_Alias | None" = None
-    version: int = 0
+    tie: _Tie = _Tie.VIEW
+    version: int = field(init=False, default=0)  # how many writes to its memory `node` has seen
     root: "_Alias" = field(init=False)
 
     def __post_init__(self) -> None:
@@ -95,11 +109,9 @@ class _Rewriter:
             elif is_item(old) and isinstance(env[old.args[0]], list):
                 env[old] = env[old.args[0]][old.args[1]]
             elif packet(old) not in _DROPPED:
-                last = next(iter(reversed(self.graph.nodes)), None)
+                last = newest(self.graph)
                 env[old] = self.operate(old, env, grad)
-                for new in reversed(self.graph.nodes):
-                    if new is last:
-                        break
+                for new in added_since(self.graph, last):
                     inherit(new, old)
         raise AssertionError("a graph ends with its output")
 
@@ -117,36 +129,52 @@ class _Rewriter:
         if not isinstance(alias, _Alias):
             return alias
         if alias.parent and alias.version != alias.root.version:
-            view = alias.node
-            alias.node = self.graph.node_copy(view, lambda x: x)
-            alias.node.update_arg(0, self.read(alias.parent))
-            alias.node.meta["needs_grad"] = carries_grad(view.target, alias.node.all_input_nodes, val(view))
-            alias.version = alias.root.version
+            alias.node, alias.version = self.retake(alias, self.read(alias.parent)), alias.root.version
         return alias.node
 
-    def detach(self, alias: Any) -> Any:
-        if not isinstance(alias, _Alias) or not self.read(alias).meta["needs_grad"]:
-            return alias
-        return _Alias(call(self.graph, aten.detach.default, alias.node), alias)
+    def retake(self, alias: _Alias, parent: Node) -> Node:
+        view = alias.node
+        if alias.tie is _Tie.DETACHED and not view.meta["needs_grad"]:
+            return self.without_grad(parent)
+        if alias.tie is not _Tie.VIEW:
+            raise refusal(
+                view, "it reads this result after a write in place to memory that it shares. Clone it first."
+            )
+        node = self.graph.node_copy(view, lambda x: x)
+        node.update_arg(0, parent)
+        node.meta["needs_grad"] = carries_grad(view.target, node.all_input_nodes, val(view))
+        return node
+
+    def without_grad(self, node: Node) -> Node:
+        return call(self.graph, aten.detach.default, node) if node.meta["needs_grad"] else node
+
+    def detach(self, alias: _Alias) -> _Alias:
+        """Another tensor even where there is no gradient yet, since a write can bring one to either."""
+        return _Alias(self.without_grad(self.read(alias)), alias, _Tie.DETACHED)
+
+    def under_no_grad(self, alias: Any) -> Any:
+        has_grad = isinstance(alias, _Alias) and self.read(alias).meta["needs_grad"]
+        return self.detach(alias) if has_grad else alias
 
     def operate(self, old: Node, env: dict[Node, Any], grad: bool) -> Any:
         op = packet(old)
-        first = env[old.args[0]] if old.args and isinstance(old.args[0], Node) else None
-        # Such an operator returns the very tensor, gradient and all, even where gradients are off.
-        if _changes_nothing(old):
+        if given := aliasing.handed_back(old):
+            return env[given]
+        shared = [env[x] for x in aliasing.viewed(old)]
+        if not grad or op is aten.detach_:
+            env = {x: self.under_no_grad(env[x]) for x in old.all_input_nodes}
+        first: Any = env[old.args[0]] if old.args and isinstance(old.args[0], Node) else None
+        if op in (aten.alias, aten.detach_):
             return first
-        if op in (aten.detach, aten.detach_):
+        if op is aten.detach:
             return self.detach(first)
-        if not grad:
-            env = {x: self.detach(env[x]) for x in old.all_input_nodes}
-            first = env[old.args[0]] if first else None  # type: ignore[index]
         args, kwargs = map_arg((old.args, old.kwargs), lambda x: self.read(env[x]))
         assert isinstance(args, tuple) and isinstance(kwargs, dict)
-        if op in _CASTS:
+        if op in aliasing.CASTS:
             return _Alias(call(self.graph, aten._to_copy.default, args[0], dtype=val(old).dtype))
         if op in _RESHAPES and old.target is not aten.view.dtype:
             node = self.copy(old, aten.reshape.default, (args[0], shape(old)), {})
-            return _Alias(node, first if _reshapes_in_place(old) else None)
+            return _Alias(node, first if aliasing.reshapes_in_place(old) else None)
         if op is aten.squeeze or op is aten.squeeze_:
             # Asking makes the graph conditional on the answer, which torch's own tracing does not.
             [bool(n == 1) for n in val(args[0]).shape]
@@ -168,7 +196,9 @@ class _Rewriter:
             self.write(old, first, writes.new_value(self.graph, target, args, kwargs))
             return first
         node = self.copy(old, old.target, args, kwargs)
-        return _Alias(node, first if is_view(node) and op is not aten.contiguous else None)
+        if is_view(node):
+            return _Alias(node, None if op is aten.contiguous else first)
+        return _Alias(node, shared[0], _Tie.UNDECLARED) if shared else _Alias(node)
 
     def copy(self, old: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         node = self.graph.call_function(target, args, kwargs)
@@ -180,7 +210,19 @@ class _Rewriter:
 
     def write(self, old: Node, alias: Any, value: Node) -> None:
         while alias.parent:
-            value = writes.scatter(self.graph, old, self.read(alias), self.read(alias.parent), value)
+            parent = self.read(alias.parent)
+            if alias.tie is not _Tie.DETACHED:
+                value = writes.scatter(self.graph, old, self.read(alias), parent, value)
+            elif parent.meta["needs_grad"]:
+                raise refusal(
+                    old,
+                    "it changes a tensor that carries a gradient in place, through detach or under no_grad. "
+                    "Compute a new tensor.",
+                )
+            else:
+                # The gradient stays with the tensor that was written to, as in `buffer.data.add_(x)`.
+                alias.node, alias.version = value, alias.root.version + 1
+                value = self.without_grad(value)
             alias = alias.parent
         alias.node = value
         alias.version += 1
@@ -198,24 +240,3 @@ class _Rewriter:
             statistic = call(self.graph, aten.detach.default, item(self.graph, node, index))
             self.write(old, env[old.args[index]], cast(self.graph, statistic, val(args[index]).dtype))  # type: ignore[index]
         return _Alias(item(self.graph, node, 0))
-
-
-def _changes_nothing(old: Node) -> bool:
-    op = packet(old)
-    if op in _CASTS:
-        return val(old).dtype == val(old.args[0]).dtype and not arguments(old).get("copy")
-    if op is aten.contiguous:
-        return _shares_memory(old)
-    if op in (aten.dropout, aten.dropout_):
-        return not arguments(old)["train"] or arguments(old)["p"] == 0
-    return op in (aten.alias, aten.lift_fresh)
-
-
-def _shares_memory(old: Node) -> bool:
-    return val(old).untyped_storage() is val(old.args[0]).untyped_storage()
-
-
-def _reshapes_in_place(old: Node) -> bool:
-    """Whether the model's reshape made a view, and not a copy."""
-    source = old.all_input_nodes[0]
-    return packet(old) in (aten.view, aten.view_as) or source.op == "placeholder" or _shares_memory(old)

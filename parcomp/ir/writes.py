@@ -4,7 +4,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import alike, arguments, aten, call, cast, packet, refusal, schema, shape, val
+from parcomp.errors import TraceError
+from parcomp.ir.graph import alike, arguments, aten, call, cast, is_item, packet, refusal, schema, shape, val
 
 _RENAMED = {"normal_": "normal_functional", "__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
@@ -20,7 +21,7 @@ def out_of_place(node: Node) -> Any:
             kinds = [str(a.type) for a in overload._schema.arguments]
             if not overload._schema.is_mutable and kinds == [str(a.type) for a in declared]:
                 return overload
-    raise refusal(node, f"{node.target} writes to its arguments. Use a form that returns its result.")
+    raise _no_twin(node)
 
 
 def into_out(graph: Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
@@ -33,7 +34,11 @@ def into_out(graph: Graph, node: Node, args: tuple[Any, ...], kwargs: dict[str, 
             # Otherwise `out` would be resized, or would decide the dtype in which the operator computes.
             if alike(value, kwargs["out"]):
                 return value
-    raise refusal(node, f"{node.target} writes to its arguments. Use a form that returns its result.")
+    raise _no_twin(node)
+
+
+def _no_twin(node: Node) -> TraceError:
+    return refusal(node, f"{node.target} writes to its arguments. Use a form that returns its result.")
 
 
 def new_value(graph: Graph, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
@@ -60,8 +65,5 @@ def scatter(graph: Graph, write: Node, view: Node, parent: Node, value: Node) ->
     if op is aten.permute:
         order = [dim % val(view).ndim for dim in arguments(view)["dims"]]
         return call(graph, aten.permute.default, value, [order.index(dim) for dim in range(len(order))])
-    if op is aten.detach:
-        cause = "it changes a tensor that carries a gradient in place, through detach or under no_grad"
-    else:
-        cause = f"it writes in place to a view made by {getattr(op, '__name__', op)}"
-    raise refusal(write, f"{cause}. Compute a new tensor.")
+    maker = getattr(packet(view.args[0]) if is_item(view) else op, "__name__", op)
+    raise refusal(write, f"it writes in place to a view made by {maker}. Compute a new tensor.")

@@ -1,0 +1,144 @@
+"""Tensors that share memory, or are one tensor under two names, keep eager PyTorch's values and gradients."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import parcomp
+from tests.oracle import compare, compare_gradients, gradients
+
+
+class Runs(nn.Module):
+    """`body` takes the module, a value that carries a gradient, and one that does not."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear, self.mean = body, nn.Linear(8, 8), nn.Buffer(torch.randn(8))
+
+    def forward(self, x):
+        return self.body(self, self.linear(x), x * 2) + self.linear.bias
+
+
+def check(body):
+    torch.manual_seed(0)
+    model, x = Runs(body), torch.randn(2, 3, 8)
+    unmodified = copy.deepcopy(model)
+    parcomp.compile(model, parcomp.Plan(precision="fp32"))
+    got, want = model(x), unmodified(x)
+    for output in (got, want):
+        output.square().sum().backward()
+    compare("outputs", {"result": got, "mean": model.mean}, {"result": want, "mean": unmodified.mean})
+    compare_gradients(gradients(model), gradients(unmodified))
+
+
+WITHOUT_GRADIENTS = {
+    # Each of these has a call that hands back its very argument.
+    "a metric": lambda m, h, x: F.mse_loss(h, x),
+    "a weight that is flat already": lambda m, h, x: m.linear.weight.flatten(1).norm(),
+    "the tensor itself": lambda m, h, x: torch.atleast_2d(h),
+    # And these make a view of all of it, which has no gradient.
+    "an ellipsis": lambda m, h, x: h[...],
+    "a reshape to its own shape": lambda m, h, x: h.reshape(h.shape),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_GRADIENTS)
+def test_reading_a_tensor_under_no_grad_leaves_it_its_gradient(name):
+    def body(m, h, x):
+        with torch.no_grad():
+            read = WITHOUT_GRADIENTS[name](m, h, x)
+        return m.linear(h) * read
+
+    check(body)
+
+
+def running_mean_through_data(m, h, x):
+    m.mean.data.mul_(0.5).add_(h.mean((0, 1)))
+    return h * m.mean
+
+
+def detached_before_the_write(m, h, x):
+    detached = x.detach()
+    x += h
+    return h * detached
+
+
+def written_through_the_detached(m, h, x):
+    detached = x.detach()
+    detached[..., :5] += h[..., :5]
+    detached[..., 3:] += h[..., 3:]
+    return x * detached
+
+
+def a_view_of_a_view_after_a_write(m, h, x):
+    corner = h[..., :1][:, :1]
+    h.mul_(2)
+    return h * corner
+
+
+def a_view_of_what_idle_dropout_returns(m, h, x):
+    first = h[..., :1]
+    return F.dropout1d(h, 0.5, training=False).add_(x) * first
+
+
+def a_ravel_that_copies(m, h, x):
+    flat = h.mT.ravel()
+    return h.mul_(2) * flat.mean()
+
+
+def a_reshape_that_copies_under_no_grad(m, h, x):
+    turned = x.mT
+    with torch.no_grad():
+        flat = turned.reshape(-1).mul_(3)
+    return h * x + flat.mean()
+
+
+def a_new_memory_format(m, h, x):
+    images = torch.stack([h, x], -1)
+    return (images.to(memory_format=torch.channels_last).add_(1) * images).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(running_mean_through_data, detached_before_the_write, written_through_the_detached),
+        *(a_view_of_a_view_after_a_write, a_view_of_what_idle_dropout_returns),
+        *(a_ravel_that_copies, a_reshape_that_copies_under_no_grad, a_new_memory_format),
+    ],
+)
+def test_a_write_is_seen_by_what_shares_its_memory_and_by_nothing_else(body):
+    check(body)
+
+
+def through_an_undeclared_view(m, h, x):
+    torch.einsum("bsk->bks", h).add_(1)
+    return h
+
+
+def under_an_undeclared_view(m, h, x):
+    spread, _ = torch.broadcast_tensors(first := h[:, :1], x)
+    first.mul_(2)
+    return spread
+
+
+def under_a_detached_tensor_with_a_gradient_of_its_own(m, h, x):
+    detached = x.detach().add_(h)
+    x.mul_(2)
+    return detached
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (through_an_undeclared_view, "a view made by einsum"),
+        (under_an_undeclared_view, "after a write in place"),
+        (under_a_detached_tensor_with_a_gradient_of_its_own, "after a write in place"),
+        (lambda m, h, x: h.detach().mul_(2) * h, "through detach"),
+    ],
+)
+def test_a_write_that_cannot_be_followed_is_refused(body, cause):
+    with pytest.raises(parcomp.TraceError, match=cause):
+        check(body)
