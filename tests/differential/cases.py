@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.differential.models import HEADS, STEMS, Blueprint
-from tests.differential.parts import FAMILIES
+from tests.differential.parts.registry import FAMILIES
 
 
 class Call(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 
 from parcomp.verify import judge as rules
 from tests.differential.models import build
-from tests.differential.parts import RATE
+from tests.differential.parts.registry import RATE
 from tests.differential.play import Record, Refused, finish_round, on_a_rank, play
 from tests.oracle import Mismatch, Oracle
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.differential.parts import LONGEST, VOCAB, WIDTH, Part, Scope
+from tests.differential.parts.registry import LONGEST, VOCAB, WIDTH, Part, Scope
 
 IGNORED = -100
 

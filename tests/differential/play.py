@@ -10,7 +10,7 @@ import torch
 import parcomp
 from parcomp.passes.partition import rules
 from tests.differential.models import build, inputs
-from tests.differential.parts import ruled_product
+from tests.differential.parts.foreign import ruled_product
 from tests.oracle import gradients, no_sync
 from tests.planner.chance import at_random
 

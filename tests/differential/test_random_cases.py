@@ -15,7 +15,7 @@ import pytest
 
 from tests.differential.campaign import check_all
 from tests.differential.cases import LAYOUTS, drawn
-from tests.differential.parts import FAMILIES
+from tests.differential.parts.registry import FAMILIES
 
 DRAWS = int(os.environ.get("PARCOMP_DRAWS", "24"))
 # Each is a layout, and a family that all of the model's layers have a part of.
