@@ -93,10 +93,6 @@ def blueprints(draw, degrees, family):
         for name in (draw(st.sampled_from(FAMILIES.get(x, [x]))) for x in needed):
             kind.insert(draw(st.integers(0, len(kind))), (name, 0, 1))
         kinds.append(tuple(kind))
-    if "ep" in degrees and "cp" in degrees:
-        # `cp` proves only the other form, and `ep` then refuses this one.
-        same = {"mixture, weighted early": "mixture"}
-        kinds = [tuple((same.get(name, name), *sources) for name, *sources in kind) for kind in kinds]
     stages = degrees.get("pp", 1) * degrees.get("interleave", 1)
     count = max(stages, draw(st.integers(1, 4)))
     layers = tuple(draw(st.sampled_from(kinds)) for _ in range(count))

@@ -40,3 +40,9 @@ def test_a_data_rank_whose_gradient_reaches_only_an_input_joins_the_pipelines_re
 @pytest.mark.parametrize("part", ["a token and a row", "through a flat view"])
 def test_a_write_to_a_view_is_traced(ranks, part):
     assert outcome(ranks, Case(layers(part))) == EQUAL
+
+
+@slow
+def test_a_mixture_that_is_weighted_early_runs_on_a_share_of_the_tokens(ranks):
+    case = Case(layers("mixture, weighted early"), 2, {"ep": 2, "cp": 2, "shard": 2})
+    assert outcome(ranks, case) == EQUAL
