@@ -19,7 +19,7 @@ from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import rules_for
 from parcomp.passes.partition.strategy import is_foreign, operands, outputs
 
-RESHAPES = (aten.reshape, aten.unsqueeze, aten.unflatten, aten.squeeze, aten.flatten)
+RESHAPES = (aten.reshape, aten.unsqueeze, aten.unflatten)
 # These do not broadcast: an operand of size 1 means the first row.
 SCATTERS = (aten.scatter, aten.scatter_add)
 

@@ -4,6 +4,7 @@ Together they compute the very function of the trace. So a mean is divided once,
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,6 @@ from parcomp.ir.graph import (
     packet,
     placeholders,
     results,
-    shape,
     val,
 )
 from parcomp.ir.operators import is_kernel, is_random, ops
@@ -79,20 +79,16 @@ def split_batch(trace: Trace, tp: int) -> Microbatches:
 
     body = ancestors([*joined, *in_body], stop=lambda x: x in proof.early)
     early = sorted(body & proof.early)
-    named = _as_sources(early)
-    body_trace = replace(trace, graph=_body(graph, body, named, joined))
-    given = [x for x in placeholders(graph) if x.meta["source"] in sources]
-    held = {x.meta["source"]: proof.held[x] for x in given} | {named[x]: proof.held[x] for x in early}
-    return Microbatches(
-        mark_edges(body_trace) if tp > 1 else body_trace,
-        sources,
-        main,
-        before=_function("before", given, ancestors([*early, *first]), early),
+    batches = _parted(replace(trace, graph=graph), sources, tp, body, early, joined, first)
+    given = _placeholders_of(graph, sources)
+    nodes = zip((*sources, *batches.early), (*given, *early), strict=True)
+    held = {source: proof.held[x] for source, x in nodes}
+    return replace(
+        batches,
+        batch=main,
         after=_function("after", [*joined, *given], last, [*filter(None, results(graph))]),
-        early=tuple(named.values()),
         cuts={source: x.dim for source, x in held.items() if isinstance(x, Rows)},
         joins=tuple(x.dim if isinstance(x := proof.held[node], Rows) else None for node in joined),
-        is_linear=not any(map(has_own_backward, body)),
     )
 
 
@@ -102,21 +98,34 @@ def _as_one(trace: Trace, sources: tuple[Source, ...], tp: int, obstacle: str) -
     _, lasting = given_and_lasting(graph, trace.updated)
     roots = [*filter(None, results(graph)), *filter(is_check, graph.nodes)]
     body = ancestors(roots, stop=lambda x: x in lasting)
-    named = _as_sources(early := sorted(body & lasting))
-    body_trace = replace(trace, graph=_body(graph, body, named, results(graph)))
-    given = [x for x in placeholders(graph) if x.meta["source"] in sources]
+    batches = _parted(replace(trace, graph=graph), sources, tp, body, sorted(body & lasting), results(graph))
+    return replace(batches, obstacle=obstacle)
+
+
+def _parted(
+    trace: Trace,
+    sources: tuple[Source, ...],
+    tp: int,
+    body: set[Node],
+    early: list[Node],
+    joined: list[Node],
+    checks: Sequence[Node] = (),
+) -> Microbatches:
+    """The body, from the `early` values to the `joined` ones, and the function that runs before it."""
+    named = {x: Source(Kind.INPUT, f"{_stem(x)}_of_batch", -1 - i) for i, x in enumerate(early)}
+    body_trace = replace(trace, graph=_body(trace.graph, body, named, joined))
+    given = _placeholders_of(trace.graph, sources)
     return Microbatches(
         mark_edges(body_trace) if tp > 1 else body_trace,
         sources,
-        obstacle=obstacle,
-        before=_function("before", given, ancestors(early), early),
+        before=_function("before", given, ancestors([*early, *checks]), early),
         early=tuple(named.values()),
         is_linear=not any(map(has_own_backward, body)),
     )
 
 
-def _as_sources(early: list[Node]) -> dict[Node, Source]:
-    return {x: Source(Kind.INPUT, f"{_stem(x)}_of_batch", -1 - i) for i, x in enumerate(early)}
+def _placeholders_of(graph: Graph, sources: tuple[Source, ...]) -> list[Node]:
+    return [x for x in placeholders(graph) if x.meta["source"] in sources]
 
 
 def _obstacle(proof: Proof, last: list[Node], joined: list[Node]) -> str:
@@ -167,8 +176,6 @@ def _mean_as_sum(graph: Graph, node: Node, batch: Any) -> Node | None:
         return any(batch in getattr(n, "free_symbols", ()) for n in dims(val(x)))
 
     op = packet(node)
-    if op is aten.squeeze:  # It would squeeze a microbatch of one row.
-        return call(graph, aten.reshape.default, node.args[0], shape(node)) if has_rows(node) else None
     is_reduction = op in (aten.mean, aten.sum, aten.cross_entropy_loss, *ELEMENTWISE_LOSSES)
     if not is_reduction or not has_rows(x := node.all_input_nodes[0]) or has_rows(node):
         return None
