@@ -83,6 +83,8 @@ define(  # `sent` gives only the nominal number of rows.
 define("dispatch(Tensor x, Tensor traffic) -> Tensor", _like, lambda ctx, g: (ops.combine(g, ctx.args[1]),))
 define("combine(Tensor x, Tensor traffic) -> Tensor", _like, lambda ctx, g: (ops.dispatch(g, ctx.args[1]),))
 
+# What a model calls, by name, since the second is defined only once transformers has loaded it.
+TRACED_GROUPED_GEMMS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 GROUPED_GEMMS = (ops.grouped_linear, ops.grouped_input_grad, ops.grouped_weight_grad)
 # Ranks that meet in these have calls and placements of their own, so none of them is ever recomputed.
 EXPERT_COLLECTIVES = (ops.count_rows, ops.dispatch, ops.combine)

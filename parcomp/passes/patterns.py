@@ -49,6 +49,11 @@ def matches(pattern: Any, value: Any, found: Found | None = None) -> Iterator[Fo
         yield found
 
 
+def match(pattern: Any, value: Any, found: Found | None = None) -> Found | None:
+    """The first of `matches`, if there is one."""
+    return next(matches(pattern, value, found), None)
+
+
 def _operator(patterns: list[Any], node: Node, found: Found) -> Iterator[Found]:
     given = list(arguments(node).values() if schema(node) else node.args)
     defaults = [a.default_value for a in schema(node).arguments] if schema(node) else []

@@ -11,7 +11,7 @@ from parcomp.ir.graph import arguments, aten, call, inherit, packet, shape, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Trace
 from parcomp.ir.sizes import same, size
-from parcomp.passes.patterns import Either, matches, rewrite
+from parcomp.passes.patterns import Either, match, matches, rewrite
 
 _SLICE_END = 2**63 - 1
 
@@ -89,8 +89,8 @@ _INVERSE = (aten.index_put, "blank", ["order"], "numbers")
 
 def spell_unsort(graph: Graph, node: Node) -> Node | None:
     """Reading rows by the inverse of a sort's order is writing them by that order, which needs no range."""
-    found = next(matches((aten.index, "x", [_INVERSE]), node), None)
-    if not found or next(matches((operator.getitem, (aten.sort, "keys"), 1), found["order"]), None) is None:
+    found = match((aten.index, "x", [_INVERSE]), node)
+    if not found or not match((operator.getitem, (aten.sort, "keys"), 1), found["order"]):
         return None
     x, order, numbers = node.all_input_nodes[0], found["order"], found["numbers"]
     shapes = val(x).shape[:1], val(found["blank"]).shape, val(numbers).shape
@@ -106,7 +106,7 @@ _TRANSPOSED = Either(
 
 
 def spell_linear(graph: Graph, node: Node) -> Node | None:
-    if next(matches(Either(_LINEAR, _TRANSPOSED), node), None) is None:
+    if not match(Either(_LINEAR, _TRANSPOSED), node):
         return None
     given: list[Any] = [*arguments(node).values(), None]
     x, weight, bias = (*given[1:3], given[0]) if packet(node) is aten.addmm else given[:3]

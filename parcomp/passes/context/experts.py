@@ -10,11 +10,10 @@ from collections.abc import Callable
 from torch.fx import Node
 
 from parcomp.ir.graph import arguments, aten, is_item, packet, schema, shape, val
+from parcomp.ir.operators_experts import TRACED_GROUPED_GEMMS
 from parcomp.ir.sizes import same
 from parcomp.passes.context.tokens import Tokens, Way
 from parcomp.passes.partition.strategy import operands, outputs
-
-_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 
 class _Is(enum.Enum):
@@ -84,7 +83,7 @@ def _step(
         return Way((0,), (None,)), _Is.COUNTS
     if op is aten.cumsum and given == [_Is.COUNTS]:
         return Way((None,), (None,)), _Is.ENDS
-    if schema(node).name in _GROUPED and given == [_Is.ROWS, None, _Is.ENDS]:
+    if schema(node).name in TRACED_GROUPED_GEMMS and given == [_Is.ROWS, None, _Is.ENDS]:
         return (
             (Way((0, None, None), (0,)), _Is.ROWS)
             if [val(x).ndim for x in operands(node)] == [2, 3, 1]
