@@ -45,6 +45,11 @@ def inherit(new: Node, old: Node) -> None:
     new.meta.update({key: old.meta[key] for key in _INHERITED if key in old.meta and key not in kept})
 
 
+def set_origin(new: Node, origin: Mapping[str, Any]) -> None:
+    """Gives a node the module and the line that another's meta has."""
+    new.meta.update({key: origin[key] for key in ("module", "line") if key in origin})
+
+
 def shape(node: Any) -> list[Any]:
     """A node's shape, fit to be an operator's argument."""
     return [size(n) for n in val(node).shape]
@@ -86,6 +91,23 @@ def sizes_in(nodes: Iterable[Node]) -> list[Size]:
 def is_item(node: Any) -> bool:
     """Whether a node picks one result of an operator that has several."""
     return packet(node) is operator.getitem
+
+
+def operands(node: Node) -> list[Node]:
+    """A call's tensor arguments in order, each as often as it is passed."""
+    return [x for x in leaves((node.args, node.kwargs)) if isinstance(x, Node)]
+
+
+def outputs(node: Node) -> dict[Node, int]:
+    """The nodes that stand for a call's results, with their numbers. Unused results have none."""
+    if isinstance(node.meta.get("val"), torch.Tensor):
+        return {node: 0}
+    return {user: user.args[1] for user in node.users if is_item(user)}  # type: ignore[misc]
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether this is another library's operator, whose backward may not be linear."""
+    return schema(node) is not None and not schema(node).name.startswith(("aten::", "parcomp::"))
 
 
 def is_view(node: Node) -> bool:

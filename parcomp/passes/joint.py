@@ -10,7 +10,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.hooks import RemovableHandle
 
 from parcomp.errors import TraceError
-from parcomp.ir.graph import added_since, evaluate, newest, packet, placeholders, refusal, schema, val
+from parcomp.ir.graph import (
+    added_since,
+    evaluate,
+    is_foreign,
+    newest,
+    packet,
+    placeholders,
+    refusal,
+    set_origin,
+    val,
+)
 from parcomp.ir.layout import WHOLE, Layout
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Segment
@@ -23,7 +33,8 @@ def trace_joint(segment: Segment, seeds: list[Node | None], symbols: Symbols) ->
     """A graph from the free sizes, the placeholders and a cotangent for each seed, to the segment's outputs
     and a gradient or None for each placeholder.
     """
-    foreign = [node for node in segment.graph.nodes if _is_foreign(node)]
+    # A backward that cannot be traced, such as one that reads values, is left to run time.
+    foreign = [node for node in segment.graph.nodes if _can_be_opaque(node)]
     for opaque in ([], foreign) if foreign else ([],):
         try:
             return _trace(segment, seeds, symbols, opaque)
@@ -35,9 +46,9 @@ def trace_joint(segment: Segment, seeds: list[Node | None], symbols: Symbols) ->
     raise refusal(segment.outputs[0], f"its backward cannot be traced: {reason}") from failure
 
 
-def _is_foreign(node: Node) -> bool:
+def _can_be_opaque(node: Node) -> bool:
     """Whether this is another library's operator from tensors to a tensor, which can be run again."""
-    if schema(node) is None or schema(node).name.startswith(("aten::", "parcomp::")) or is_random(node):
+    if not is_foreign(node) or is_random(node):
         return False
     takes_tensors = not node.kwargs and all(isinstance(arg, Node) for arg in node.args)
     return takes_tensors and isinstance(val(node), torch.Tensor)
@@ -97,7 +108,7 @@ class _Marks:
         added = added_since(self._tracer.graph, self._last)
         origin = self._origins[self._current] if self._current else {}
         for node in added:
-            node.meta.update({key: origin[key] for key in ("module", "line") if key in origin})
+            set_origin(node, origin)
             if packet(node) in (ops.all_gather, ops.all_reduce):
                 node.meta["layout"] = WHOLE
         self._last = newest(self._tracer.graph)

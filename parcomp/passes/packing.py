@@ -16,9 +16,11 @@ from parcomp.ir.graph import (
     arguments,
     aten,
     call,
+    is_foreign,
     newest,
     packet,
     prune,
+    set_origin,
     shape,
     val,
 )
@@ -26,8 +28,7 @@ from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Source, Trace
 from parcomp.ir.sizes import Dimension, size
 from parcomp.passes.fuse import with_fused_attention
-from parcomp.passes.partition.strategy import is_foreign
-from parcomp.passes.rowwise import RESHAPES, Grid, dims, packable
+from parcomp.passes.rowwise import TOLD_A_SHAPE, Grid, dims, packable, restate_shape
 
 # Sizes for the passes to assume things of. They are round, as those of large calls are.
 _HINTS = {"tokens": 3072, "targets": 2560}
@@ -149,7 +150,7 @@ class _Rewriter:
                 made = self._graph.node_copy(node, self._copies.__getitem__)
             self._copies[node] = made
             for added in added_since(self._graph, last):  # It belongs to the layer of its first reader.
-                added.meta.update({key: node.meta[key] for key in ("module", "line") if key in node.meta})
+                set_origin(added, node.meta)
         prune(self._graph)
         varying = (
             ("tokens", self._tokens, "kept", form.packs),
@@ -202,9 +203,8 @@ class _Rewriter:
         made.meta["val"] = self._packed_type(val(node))
         if packet(node) is ops.attention:
             made.update_arg(3, self._given.mask)
-        elif packet(node) in (*RESHAPES, aten.expand) and packet(node) is not aten.unsqueeze:
-            made.target = aten.expand.default if packet(node) is aten.expand else aten.reshape.default
-            made.args, made.kwargs = (made.args[0], shape(made)), {}
+        elif packet(node) in TOLD_A_SHAPE:
+            restate_shape(made)
         return made
 
     def _operand(self, x: Node) -> Any:

@@ -13,13 +13,25 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from parcomp.ir.graph import arguments, aten, is_item, packet, schema, sizes_in, val
+from parcomp.ir.graph import (
+    arguments,
+    aten,
+    is_foreign,
+    is_item,
+    operands,
+    outputs,
+    packet,
+    schema,
+    shape,
+    sizes_in,
+    val,
+)
 from parcomp.ir.operators import is_random, ops
 from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import rules_for
-from parcomp.passes.partition.strategy import is_foreign, operands, outputs
 
 RESHAPES = (aten.reshape, aten.unsqueeze, aten.unflatten)
+TOLD_A_SHAPE = (aten.reshape, aten.unflatten, aten.expand)
 # These do not broadcast: an operand of size 1 means the first row.
 SCATTERS = (aten.scatter, aten.scatter_add)
 
@@ -107,6 +119,12 @@ def may_skip_rows(node: Node) -> bool:
     # A size that is only a number to compute with keeps its value. One that says where to cut would not fit.
     is_number = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return not sizes_in([node]) or is_number or packet(node) is aten.expand
+
+
+def restate_shape(node: Node) -> None:
+    """Makes a call that is told its result's shape ask for that of its type, which has other rows now."""
+    node.target = aten.expand.default if packet(node) is aten.expand else aten.reshape.default
+    node.args, node.kwargs = (node.args[0], shape(node)), {}
 
 
 def _shapes(value: Any) -> Any:

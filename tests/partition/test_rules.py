@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from parcomp import kernels
-from parcomp.ir.graph import aten, call, item, val
+from parcomp.ir.graph import aten, call, item, operands, outputs, val
 from parcomp.ir.layout import PARTIAL, WHOLE, Rows, local_shape, split_by
 from parcomp.ir.operators import is_random, ops
 from parcomp.passes.partition.rules import TABLE, factor_rule, rules_for
-from parcomp.passes.partition.strategy import Local, Site, operands, outputs
+from parcomp.passes.partition.strategy import Local, Site
 from parcomp.runtime.cuts import Cut, even_ranges
 from tests.partition.samples import SAMPLES, T
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, is_item, packet, val
+from parcomp.ir.graph import arguments, aten, is_item, operands, outputs, packet, val
 from parcomp.ir.operators import ops
 from parcomp.ir.program import parameter_name
 from parcomp.ir.sizes import same
@@ -16,7 +16,6 @@ from parcomp.passes.context.tokens import Dim, Tokens, Way
 from parcomp.passes.loss import MEAN, SUM
 from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import TYPE_ONLY, rules_for
-from parcomp.passes.partition.strategy import operands, outputs
 from parcomp.passes.rowwise import RESHAPES, SCATTERS, dims, may_skip_rows, signature
 
 

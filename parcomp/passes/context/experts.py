@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from parcomp.ir.graph import arguments, aten, is_item, packet, schema, shape, val
+from parcomp.ir.graph import arguments, aten, is_item, operands, outputs, packet, schema, shape, val
 from parcomp.ir.operators_experts import TRACED_GROUPED_GEMMS
 from parcomp.ir.sizes import same
 from parcomp.passes.context.tokens import Tokens, Way
-from parcomp.passes.partition.strategy import operands, outputs
 
 
 class _Is(enum.Enum):

@@ -9,7 +9,20 @@ import torch
 from torch.fx import Graph, Node
 
 from parcomp.ir import exchanges
-from parcomp.ir.graph import added_since, arguments, aten, call, newest, packet, prune, shape, val
+from parcomp.ir.graph import (
+    added_since,
+    arguments,
+    aten,
+    call,
+    is_foreign,
+    newest,
+    outputs,
+    packet,
+    prune,
+    set_origin,
+    shape,
+    val,
+)
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Trace
 from parcomp.ir.sizes import size
@@ -17,8 +30,7 @@ from parcomp.passes.context.choose import wishes
 from parcomp.passes.context.tokens import Dim, Tokens, Way
 from parcomp.passes.loss import SUM
 from parcomp.passes.partition.rules import TYPE_ONLY
-from parcomp.passes.partition.strategy import is_foreign, outputs
-from parcomp.passes.rowwise import RESHAPES, dims
+from parcomp.passes.rowwise import TOLD_A_SHAPE, dims, restate_shape
 
 
 def localise(trace: Trace, chosen: Mapping[Node, Way], tokens: Tokens | None, ranks: int) -> Graph:
@@ -54,9 +66,8 @@ class _Rewriter:
             for x, dim in held.items():
                 if dim is not None:
                     made[x].meta["val"] = self._local_type(x, dim)
-            if way and packet(old) in (*RESHAPES, aten.expand) and packet(old) is not aten.unsqueeze:
-                new.target = aten.expand.default if packet(old) is aten.expand else aten.reshape.default
-                new.args, new.kwargs = (new.args[0], shape(new)), {}
+            if way and packet(old) in TOLD_A_SHAPE:
+                restate_shape(new)
             elif way and isinstance(results := val(old), tuple | list):
                 types = {index: val(made[x]) for x, index in outputs(old).items()}
                 new.meta["val"] = type(results)(types.get(i, x) for i, x in enumerate(val(new)))
@@ -132,4 +143,4 @@ class _Rewriter:
         last = newest(self.graph)
         yield
         for added in added_since(self.graph, last):
-            added.meta.update({key: old.meta[key] for key in ("module", "line") if key in old.meta})
+            set_origin(added, old.meta)

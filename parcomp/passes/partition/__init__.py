@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from parcomp.ir import exchanges
-from parcomp.ir.graph import aten, call, packet, placeholders, results, shape
+from parcomp.ir.graph import aten, call, operands, outputs, packet, placeholders, results, shape
 from parcomp.ir.layout import Rows
 from parcomp.ir.operators import ops
 from parcomp.ir.program import Kind, Program, Segment, Trace
@@ -12,7 +12,6 @@ from parcomp.passes.partition.choose import Choice, choose, tokens_of
 from parcomp.passes.partition.localise import localise
 from parcomp.passes.partition.propose import Proposals
 from parcomp.passes.partition.report import describe
-from parcomp.passes.partition.strategy import operands, outputs
 from parcomp.runtime.cuts import Split
 
 

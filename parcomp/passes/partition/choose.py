@@ -17,12 +17,12 @@ import torch
 from torch.fx import Node
 
 from parcomp.ir.exchanges import leave
-from parcomp.ir.graph import aten, packet, val
+from parcomp.ir.graph import aten, operands, outputs, packet, val
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout, Rows, overlaps, share
 from parcomp.passes.partition import pins
 from parcomp.passes.partition.matrices import matrices, weights_behind
 from parcomp.passes.partition.propose import Junction, Proposals
-from parcomp.passes.partition.strategy import Strategy, operands, outputs
+from parcomp.passes.partition.strategy import Strategy
 from parcomp.runtime.cuts import Split
 
 _WHOLE_MATRIX = 8.0  # times the activation; a gather and a reduce-scatter are 2, for two matrices or more

@@ -13,10 +13,10 @@ import numpy as np
 from torch.fx import Node
 
 from parcomp.errors import PlanError
-from parcomp.ir.graph import leaves, schema, shape, val
+from parcomp.ir.graph import leaves, operands, outputs, schema, shape, val
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout, Rows, overlaps, split_by
 from parcomp.ir.sizes import same
-from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy, operands, outputs
+from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy
 from parcomp.runtime.cuts import Cut, Split, even_ranges
 
 REST = "..."  # any number of dimensions, which broadcast against those of the other terms

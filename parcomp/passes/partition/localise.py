@@ -10,12 +10,25 @@ from torch.fx.node import map_arg
 
 from parcomp.errors import PlanError
 from parcomp.ir import exchanges
-from parcomp.ir.graph import added_since, call, inherit, is_item, item, newest, prune, shape, val
+from parcomp.ir.graph import (
+    added_since,
+    call,
+    inherit,
+    is_foreign,
+    is_item,
+    item,
+    newest,
+    operands,
+    outputs,
+    prune,
+    shape,
+    val,
+)
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout, Rows, local_shape, overlaps
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Segment
 from parcomp.ir.sizes import same, size
-from parcomp.passes.partition.strategy import Local, Rule, Strategy, is_foreign, operands, outputs
+from parcomp.passes.partition.strategy import Local, Rule, Strategy
 from parcomp.runtime.cuts import Cut, Split
 from parcomp.torch_private import enable_python_dispatcher
 

@@ -2,9 +2,8 @@
 
 from torch.fx import Node
 
-from parcomp.ir.graph import shape
+from parcomp.ir.graph import operands, shape
 from parcomp.passes.partition.rules import rules_for
-from parcomp.passes.partition.strategy import operands
 
 
 def weights_behind(value: Node) -> list[Node]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch.fx import Node
 
-from parcomp.ir.graph import arguments, aten, packet, shape, val
+from parcomp.ir.graph import arguments, aten, outputs, packet, shape, val
 from parcomp.ir.layout import WHOLE, Layout, split_by
-from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy, outputs
+from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy
 from parcomp.runtime.cuts import Split
 
 SPLITS = (aten.split, aten.split_with_sizes, aten.chunk)

@@ -9,12 +9,12 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from parcomp.errors import PlanError
-from parcomp.ir.graph import packet
+from parcomp.ir.graph import operands, packet
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout
 from parcomp.ir.operators import ops
 from parcomp.ir.program import parameter_name, span
 from parcomp.passes.partition.matrices import matrices, weights_behind
-from parcomp.passes.partition.strategy import Strategy, operands
+from parcomp.passes.partition.strategy import Strategy
 from parcomp.runtime.cuts import Split
 
 T = TypeVar("T")

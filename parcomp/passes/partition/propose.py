@@ -8,13 +8,13 @@ import networkx as nx
 import numpy as np
 from torch.fx import Node
 
-from parcomp.ir.graph import is_item, shape
+from parcomp.ir.graph import is_foreign, is_item, operands, outputs, shape
 from parcomp.ir.layout import PARTIAL, WHOLE, Layout, Rows, overlaps
 from parcomp.ir.operators import is_random
 from parcomp.ir.program import Program, Segment, Value, span
 from parcomp.passes.partition import pins
 from parcomp.passes.partition.rules import rules_for
-from parcomp.passes.partition.strategy import Rule, Site, Strategy, is_foreign, operands, outputs
+from parcomp.passes.partition.strategy import Rule, Site, Strategy
 from parcomp.runtime.cuts import Cut, Split
 
 _MOST_LAYOUTS = 10  # for one value

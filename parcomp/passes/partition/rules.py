@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from parcomp.ir.graph import arguments, aten, packet, schema, val
+from parcomp.ir.graph import arguments, aten, operands, packet, schema, val
 from parcomp.ir.layout import WHOLE
 from parcomp.ir.operators_context import ops
 from parcomp.passes.partition import terms, vocabulary
 from parcomp.passes.partition.factors import FactorRule, Factors
 from parcomp.passes.partition.pieces import SPLITS, Pieces
 from parcomp.passes.partition.reshapes import Reshape
-from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy, operands
+from parcomp.passes.partition.strategy import Local, Rule, Site, Strategy
 from parcomp.passes.patterns import uncast
 from parcomp.runtime.cuts import Split
 

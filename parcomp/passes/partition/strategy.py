@@ -4,29 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import call, is_item, leaves, schema, val
+from parcomp.ir.graph import call, operands, outputs, val
 from parcomp.ir.layout import WHOLE, Layout, local_shape
 from parcomp.ir.sizes import size
-
-
-def operands(node: Node) -> list[Node]:
-    """A call's tensor arguments in order, each as often as it is passed."""
-    return [x for x in leaves((node.args, node.kwargs)) if isinstance(x, Node)]
-
-
-def outputs(node: Node) -> dict[Node, int]:
-    """The nodes that stand for a call's results, with their numbers. Unused results have none."""
-    if isinstance(node.meta.get("val"), torch.Tensor):
-        return {node: 0}
-    return {user: user.args[1] for user in node.users if is_item(user)}  # type: ignore[misc]
-
-
-def is_foreign(node: Node) -> bool:
-    """Whether this is another library's operator, whose backward may not be linear."""
-    return schema(node) is not None and not schema(node).name.startswith(("aten::", "parcomp::"))
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from torch.fx import Node
 
-from parcomp.ir.graph import arguments, aten
+from parcomp.ir.graph import arguments, aten, operands
 from parcomp.ir.layout import Layout, Rows
 from parcomp.ir.operators import ops
-from parcomp.passes.partition.strategy import Local, Strategy, operands
+from parcomp.passes.partition.strategy import Local, Strategy
 from parcomp.runtime.cuts import Cut, Split
 
 

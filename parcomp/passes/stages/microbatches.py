@@ -19,6 +19,7 @@ from parcomp.ir.graph import (
     call,
     is_check,
     is_item,
+    operands,
     packet,
     placeholders,
     results,
@@ -30,7 +31,6 @@ from parcomp.ir.sizes import size
 from parcomp.ir.stages import ONE_ROW, Microbatches
 from parcomp.passes.loss import MEAN, SUM
 from parcomp.passes.partition import mark_edges
-from parcomp.passes.partition.strategy import operands
 from parcomp.passes.patterns import rewrite
 from parcomp.passes.rowwise import dims
 from parcomp.passes.stages.rows import (

@@ -13,7 +13,19 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from parcomp.ir.graph import arguments, aten, is_check, is_item, packet, schema, sizes_in, val
+from parcomp.ir.graph import (
+    arguments,
+    aten,
+    is_check,
+    is_foreign,
+    is_item,
+    operands,
+    outputs,
+    packet,
+    schema,
+    sizes_in,
+    val,
+)
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Source, parameter_name
 from parcomp.ir.sizes import Dimension
@@ -23,7 +35,6 @@ from parcomp.passes.context.tokens import Tokens, Way
 from parcomp.passes.loss import SUM
 from parcomp.passes.partition.factors import FactorRule
 from parcomp.passes.partition.rules import TYPE_ONLY, rules_for
-from parcomp.passes.partition.strategy import is_foreign, operands, outputs
 from parcomp.passes.rowwise import RESHAPES, SCATTERS, dims, signature
 
 ELEMENTWISE_LOSSES = (aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss)
