@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from parcomp.ir.graph import arguments, packet
-from parcomp.ir.operators import define, ops
+from parcomp.ir.operators import define, like, ops
 from parcomp.ir.operators_context import CONTEXT_COLLECTIVES, CONTEXT_EXCHANGES, TAKE_CHUNKS
 from parcomp.ir.operators_experts import EXPERT_COLLECTIVES, EXPERT_EXCHANGES
 
@@ -31,8 +31,8 @@ _define_placed("all_gather", "reduce_scatter")
 _define_placed("reduce_scatter", "all_gather")
 _define_placed("own_part", "pad_part")
 _define_placed("pad_part", "own_part")
-define("all_reduce(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape), lambda _, g: (ops.all_reduce(g),))
-define("once(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape), lambda _, grad: (ops.once(grad),))
+define("all_reduce(Tensor x) -> Tensor", like, lambda _, g: (ops.all_reduce(g),))
+define("once(Tensor x) -> Tensor", like, lambda _, grad: (ops.once(grad),))
 
 COLLECTIVES = (ops.all_gather, ops.reduce_scatter, ops.all_reduce)
 EXCHANGES = (*COLLECTIVES, ops.own_part, ops.pad_part, ops.once)

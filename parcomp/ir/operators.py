@@ -40,7 +40,8 @@ def define(
     torch.library.register_autograd(name, backward, setup_context=remember, lib=_library)
 
 
-def _like(x: Tensor) -> Tensor:
+def like(x: Tensor, *_: Any) -> Tensor:
+    """The type of a result that has the shape and dtype of the first argument."""
     return x.new_empty(x.shape)
 
 
@@ -48,7 +49,7 @@ def _with_width(x: Tensor, width: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
-def _per_row(x: Tensor) -> Tensor:
+def per_row(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
@@ -92,23 +93,23 @@ def _layer_norm_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
 
 define(
     "rms_norm(Tensor x, Tensor weight, float eps, float offset) -> (Tensor, Tensor)",
-    lambda x, *_: (_like(x), _per_row(x)),
+    lambda x, *_: (like(x), per_row(x)),
     _rms_norm_derivative,
 )
 define(
     "rms_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor rstd, float offset, bool need_weight,"
     " Tensor? residual) -> (Tensor, Tensor)",
-    lambda grad, x, weight, *_: (_like(x), _like(weight)),
+    lambda grad, x, weight, *_: (like(x), like(weight)),
 )
 define(
     "layer_norm(Tensor x, Tensor weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
-    lambda x, *_: (_like(x), _per_row(x), _per_row(x)),
+    lambda x, *_: (like(x), per_row(x), per_row(x)),
     _layer_norm_derivative,
 )
 define(  # The bias is read only where the kernel gives the output as well.
     "layer_norm_backward(Tensor grad, Tensor x, Tensor weight, Tensor mean, Tensor rstd, bool need_weight,"
     " Tensor? bias, Tensor? residual) -> (Tensor, Tensor, Tensor)",
-    lambda grad, x, weight, *_: (_like(x), _like(weight), _like(weight)),
+    lambda grad, x, weight, *_: (like(x), like(weight), like(weight)),
 )
 
 
@@ -118,10 +119,10 @@ def _split_heads(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: in
 
 define(
     "rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-    lambda x, *_: _like(x),
+    like,
     lambda ctx, grad: (ops.rotary_backward(grad, *ctx.args[1:]),),
 )
-define("rotary_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor", lambda grad, *_: _like(grad))
+define("rotary_backward(Tensor grad, Tensor cos, Tensor sin) -> Tensor", like)
 define(
     "split_rotary(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads) -> (Tensor, Tensor, Tensor)",
     _split_heads,
@@ -137,15 +138,15 @@ define(
     lambda gate_up, _: _with_width(gate_up, gate_up.shape[-1] // 2),
     lambda ctx, grad: (ops.gated_backward(grad, *ctx.args),),
 )
-define("gated_backward(Tensor grad, Tensor gate_up, str activation) -> Tensor", lambda _, x, a: _like(x))
+define("gated_backward(Tensor grad, Tensor gate_up, str activation) -> Tensor", lambda _, x, a: like(x))
 define(
     "gated_pair(Tensor gate, Tensor up, str activation) -> Tensor",
-    lambda gate, *_: _like(gate),
+    lambda gate, *_: like(gate),
     lambda ctx, grad: ops.gated_pair_backward(grad, *ctx.args),
 )
 define(
     "gated_pair_backward(Tensor grad, Tensor gate, Tensor up, str activation) -> (Tensor, Tensor)",
-    lambda _, gate, up, activation: (_like(gate), _like(up)),
+    lambda _, gate, up, activation: (like(gate), like(up)),
 )
 
 ATTENTION_OPTIONS = "Tensor? mask, bool causal, int window, float scale, float softcap, float dropout"
@@ -158,7 +159,7 @@ def _attention_mask_type(padding: Tensor | None, documents: Tensor | None) -> Te
 
 
 def attention_type(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _like(q), _per_row(q), q.new_empty((), dtype=torch.int64)
+    return like(q), per_row(q), q.new_empty((), dtype=torch.int64)
 
 
 define("attention_mask(Tensor? padding, Tensor? documents) -> Tensor", _attention_mask_type)
@@ -170,13 +171,13 @@ define(
 define(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor seed,"
     f" {ATTENTION_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)),
+    lambda grad, q, k, v, *_: (like(q), like(k), like(v)),
 )
 
 
 def _loss_type(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
     total, count, dw, db = (x.new_empty(s, dtype=torch.float32) for s in ((), (), weight.shape, len(weight)))
-    return total, count, _like(x), dw, db
+    return total, count, like(x), dw, db
 
 
 def _loss_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> list[Tensor | None]:
@@ -199,7 +200,7 @@ define(
 )
 define(
     "opaque_backward(Tensor grad, Tensor[] inputs, int[] wanted, str operator) -> Tensor[]",
-    lambda grad, inputs, wanted, operator: [_like(inputs[i]) for i in wanted],
+    lambda grad, inputs, wanted, operator: [like(inputs[i]) for i in wanted],
 )
 
 # The argument through which an operator writes a result straight into the gradient buffer.

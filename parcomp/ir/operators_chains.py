@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from parcomp.ir.graph import aten
-from parcomp.ir.operators import DESTINATIONS, GIVES_OUTPUT, OVERWRITABLE, define, ops
+from parcomp.ir.operators import DESTINATIONS, GIVES_OUTPUT, OVERWRITABLE, define, like, ops, per_row
 
 
 def _with_bias(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(grad.shape), grad.new_empty(grad.shape[-1])
+    return like(grad), grad.new_empty(grad.shape[-1])
 
 
 define(
     "activation(Tensor x, str kind) -> Tensor",
-    lambda x, kind: x.new_empty(x.shape),
+    like,
     lambda ctx, grad: ops.activation_backward(grad, *ctx.args, False)[:1],
 )
 define("activation_backward(Tensor grad, Tensor x, str kind, bool need_bias) -> (Tensor, Tensor)", _with_bias)
 define(
     "dropout_add(Tensor x, Tensor residual, float rate) -> (Tensor, Tensor)",
-    lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.bool)),
+    lambda x, *_: (like(x), x.new_empty(x.shape, dtype=torch.bool)),
     lambda ctx, grad, _: (ops.dropout_backward(grad, ctx.out[1], ctx.args[2], False)[0], grad),
     tags=(torch.Tag.nondeterministic_seeded,),
 )
@@ -41,7 +41,7 @@ def _norm_add_derivative(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
 
 define(
     "rms_norm_add(Tensor x, Tensor weight, Tensor residual, float eps, float offset) -> (Tensor, Tensor)",
-    lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)),
+    lambda x, *_: (like(x), per_row(x)),
     _norm_add_derivative,
 )
 
@@ -53,7 +53,7 @@ define(
 define(
     f"norm_rotary_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, {_NORM_ROTARY}, float eps,"
     " float offset, bool need_weights) -> (Tensor, Tensor, Tensor)",
-    lambda *given: tuple(x.new_empty(x.shape) for x in given[3:6]),
+    lambda *given: tuple(like(x) for x in given[3:6]),
 )
 define(
     "embedding_grad(Tensor grad, Tensor tokens, int size, int padding) -> Tensor",

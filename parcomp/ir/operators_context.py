@@ -7,10 +7,9 @@ padding with a real token, so that whatever is computed from it is finite, and b
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from parcomp.ir.operators import ATTENDING, ATTENTION_OPTIONS, attention_type, define, ops
+from parcomp.ir.operators import ATTENDING, ATTENTION_OPTIONS, attention_type, define, like, ops
 
 _ALONG = "Tensor x, int dim, SymInt length, SymInt size"
 
@@ -42,7 +41,7 @@ define(
     lambda x, share, heads, _: x.new_empty((x.shape[0], share, heads, x.shape[3])),
     lambda ctx, grad: (ops.to_heads(grad, *ctx.args[0].shape[1:3]),),
 )
-define("sum_shares(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape), lambda _, g: (ops.sum_shares(g),))
+define("sum_shares(Tensor x) -> Tensor", like, lambda _, g: (ops.sum_shares(g),))
 
 # Attention whose q, k and v are all shares. It has no kernel and no derivative, so a program that still held
 # one would fail to compile, and could not attend to a fragment.
@@ -59,7 +58,7 @@ define(
 define(
     "share_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor seed,"
     f" {ATTENTION_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    lambda grad, *given: tuple(torch.empty_like(x, memory_format=torch.contiguous_format) for x in given[:3]),
+    lambda grad, *given: tuple(like(x) for x in given[:3]),
 )
 ATTENDING.update((ops.spread_attention, ops.share_attention))
 

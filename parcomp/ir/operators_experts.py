@@ -10,11 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcomp.ir.operators import DESTINATIONS, GIVES_OUTPUT, define, ops
-
-
-def _like(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+from parcomp.ir.operators import DESTINATIONS, GIVES_OUTPUT, define, like, ops
 
 
 def _routes(choices: Tensor, experts: int) -> tuple[Tensor, ...]:
@@ -35,7 +31,7 @@ define(
 )
 define(
     "reorder(Tensor x, Tensor order, Tensor places) -> Tensor",
-    _like,
+    like,
     lambda ctx, grad: (ops.reorder(grad, ctx.args[2], ctx.args[1]),),
 )
 
@@ -67,7 +63,7 @@ define(
 )
 define(
     "gated_rows_backward(Tensor grad, Tensor gate_up, Tensor scales, str activation) -> (Tensor, Tensor)",
-    lambda grad, gate_up, scales, _: (_like(gate_up), _like(scales)),
+    lambda grad, gate_up, scales, _: (like(gate_up), like(scales)),
 )
 DESTINATIONS[ops.grouped_weight_grad, 0] = "out"
 GIVES_OUTPUT[ops.gated_rows] = ops.gated_rows_backward
@@ -78,10 +74,10 @@ define(
 )
 define(  # `sent` gives only the nominal number of rows.
     "regroup(Tensor traffic, Tensor sent) -> (Tensor, Tensor, Tensor)",
-    lambda traffic, sent: (_like(sent), _like(sent), sent.new_empty(traffic.shape[2], dtype=torch.int32)),
+    lambda traffic, sent: (like(sent), like(sent), sent.new_empty(traffic.shape[2], dtype=torch.int32)),
 )
-define("dispatch(Tensor x, Tensor traffic) -> Tensor", _like, lambda ctx, g: (ops.combine(g, ctx.args[1]),))
-define("combine(Tensor x, Tensor traffic) -> Tensor", _like, lambda ctx, g: (ops.dispatch(g, ctx.args[1]),))
+define("dispatch(Tensor x, Tensor traffic) -> Tensor", like, lambda ctx, g: (ops.combine(g, ctx.args[1]),))
+define("combine(Tensor x, Tensor traffic) -> Tensor", like, lambda ctx, g: (ops.dispatch(g, ctx.args[1]),))
 
 # What a model calls, by name, since the second is defined only once transformers has loaded it.
 TRACED_GROUPED_GEMMS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from parcomp.ir.operators import DESTINATIONS, define, ops
+from parcomp.ir.operators import DESTINATIONS, define, ops, per_row
 from parcomp.kernels.fp8 import FORWARD, GRADIENT
 
 
@@ -32,7 +32,7 @@ define(
 )
 define(
     "rms_norm_fp8_scale(Tensor x, Tensor weight, float eps, float offset) -> (Tensor, Tensor)",
-    lambda x, *_: (_scale(x), x.new_empty(x.shape[:-1], dtype=torch.float32)),
+    lambda x, *_: (_scale(x), per_row(x)),
 )
 define(
     "rms_norm_to_fp8(Tensor x, Tensor weight, Tensor rstd, Tensor scale, float offset) -> (Tensor, Tensor)",
