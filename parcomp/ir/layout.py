@@ -37,7 +37,7 @@ Layout = Unsplit | Rows | Split
 
 
 def split_by(dim: int, mask: np.ndarray) -> Layout | None:
-    """The layout in which ranks hold what a boolean [ranks, size] says, if each index and rank is used."""
+    """The layout that a boolean [ranks, size] describes, or None if an index or a rank is unused."""
     if not (mask.any(0).all() and mask.any(1).all()):
         return None
     return WHOLE if mask.all() else Split(dim, Cut.of(mask))

@@ -168,10 +168,9 @@ class Program:
     # Set by differentiation: for each output, the parameters (by name) and inputs that its gradient reaches.
     reached: tuple[frozenset[str | Value], ...] = ()
     report: tuple[str, ...] = ()  # set by partitioning: what it split, and what it did not
-    # Set by context parallelism: its degree, and a like account.
     cp: int = 1
-    context: tuple[str, ...] = ()
-    experts: tuple[str, ...] = ()  # the account of expert parallelism
+    context: tuple[str, ...] = ()  # as `report`, for context parallelism
+    experts: tuple[str, ...] = ()  # and for expert parallelism
     # Of a pipeline's stage, which is the program of one microbatch: the units that it gathers.
     units: tuple[int, ...] | None = None
 

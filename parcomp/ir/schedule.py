@@ -13,7 +13,7 @@ from parcomp.ir.program import Program
 class Action(enum.StrEnum):
     GATHER = "gather"  # a unit's weights
     COMPUTE = "compute"  # a step, or a stretch of one between exchanges
-    EXCHANGE = "exchange"  # one of a step's tensor- or context-parallel collectives
+    EXCHANGE = "exchange"  # one of a step's tensor-, context- or expert-parallel collectives
     RELEASE = "release"  # a unit's own memory
     CLAIM = "claim"  # a buffer for a unit's gradient
     REDUCE = "reduce"  # a unit's gradient

@@ -1,6 +1,7 @@
 """Says where each node comes from in the model, and how the tensor-parallel ranks hold its value.
 
-These are the meta `module`, `line` and `layout`. Reports and pictures read them, and no pass acts on them.
+These are the meta `module`, `line` and `layout`. Folding and the plan's pins go by the module. After those,
+only messages, reports and pictures read any of them.
 """
 
 from typing import Any

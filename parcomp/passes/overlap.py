@@ -1,4 +1,4 @@
-"""Reorders backward so that tensor-parallel collectives run behind GEMMs. Their own order never changes.
+"""Reorders backward so that a step's collectives run behind GEMMs. Their own order never changes.
 
 A column-parallel linear then goes: start gathering its input again, the input's gradient, start
 reduce-scattering that, and the weight's gradient.

@@ -10,7 +10,7 @@ from parcomp.ir.graph import arguments, aten, call, is_item, item, packet, shape
 from parcomp.ir.operators import ATTENDING, ops
 from parcomp.ir.operators_chains import split_norm_rotary
 from parcomp.ir.sizes import same
-from parcomp.passes.patterns import Either, Found, is_last, matches
+from parcomp.passes.patterns import BELOW_ROOT, Either, Found, is_last, matches
 
 
 def whole_of(parts: list[Any]) -> Node | None:
@@ -50,7 +50,7 @@ def _packed_inputs(node: Node, heads: Callable[[str], Any]) -> Found | None:
     if not is_item(node) or packet(attend := node.all_input_nodes[0]) not in ATTENDING:
         return None
     rotated = [(ops.rotary, heads(name), "cos", "sin") for name in "qk"]
-    for found in matches([*rotated, _heads("v")], attend.args[:3], {"": None}):
+    for found in matches([*rotated, _heads("v")], attend.args[:3], BELOW_ROOT):
         whole = whole_of([found[name] for name in "qkv"])
         q, k, _ = (shape(x) for x in attend.args[:3])
         if whole is not None and val(whole).dtype == val(node).dtype and same(val(whole).shape[:-1], q[:2]):

@@ -18,6 +18,8 @@ from parcomp.ir.sizes import same
 Found = dict[str, Any]
 Rewrite = Callable[[Graph, Node], Node | None]
 
+# Casts are looked through once anything is found, and so not at the root, which a rule replaces as it is.
+BELOW_ROOT: Found = {"": None}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -41,7 +43,7 @@ def matches(pattern: Any, value: Any, found: Found | None = None) -> Iterator[Fo
             yield from _all(pattern, list(value), found)
     elif isinstance(pattern, tuple):
         if packet(value) is pattern[0]:
-            yield from _operator(list(pattern[1:]), value, found | {"": None})
+            yield from _operator(list(pattern[1:]), value, found | BELOW_ROOT)
     elif isinstance(pattern, float):
         if isinstance(value, int | float) and math.isclose(value, pattern, rel_tol=1e-7):
             yield found

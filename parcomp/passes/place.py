@@ -42,7 +42,7 @@ class Changes(NamedTuple):
 
     recomputed: frozenset[Key] = frozenset()
     offloaded: frozenset[Key] = frozenset()
-    chunk_bytes: int = 0  # and the segment's field of this name
+    chunk_bytes: int = 0  # of a fused loss's logits, or 0 for the kernel's own choice
 
 
 Recipe = tuple[Changes, ...]  # for each step, or empty where there are none

@@ -74,8 +74,8 @@ def ordered_tasks(program: Program, plan: Plan, whole_steps: bool = False) -> li
 
 def _tasks(program: Program, plan: Plan, whole_steps: bool) -> Iterator[Task]:
     steps_at: dict[int, list[int]] = defaultdict(list)
-    late: set[int] = set()
-    reach = -1
+    late: set[int] = set()  # the units that are read after their turn
+    reach = -1  # the furthest unit that has been read
     for index, step in enumerate(program.steps):
         reach = max((reach, *step.units))
         steps_at[reach].append(index)
