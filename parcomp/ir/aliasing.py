@@ -72,4 +72,7 @@ def _share_memory(one: Node, other: Node) -> bool:
     first, second = one.meta.get("val"), other.meta.get("val")
     if not isinstance(first, torch.Tensor) or not isinstance(second, torch.Tensor):
         return False
-    return first.untyped_storage() is second.untyped_storage()
+    try:
+        return first.untyped_storage() is second.untyped_storage()
+    except NotImplementedError:  # A sparse tensor has none, nor has one inside vmap.
+        return False

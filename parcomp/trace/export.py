@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from parcomp.errors import TraceError
@@ -69,6 +70,7 @@ def export(
             output = model.forward(*args, **kwargs)
         results = _results(output, findings)
         watch.check(results)
+        _forget_idle_autocast()
         return effects.settle(results)
 
     try:
@@ -82,6 +84,17 @@ def export(
     except Exception as error:
         raise untraceable(*origin.of_error(error, copy), _cause(error)) from error
     return exported, findings
+
+
+def _forget_idle_autocast() -> None:
+    """Erases the regions that turn autocast off from the graph that is being traced. They change nothing,
+    and export drops a `no_grad` that begins inside one.
+    """
+    graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    for node in list(graph.nodes):
+        if getattr(node.target, "__name__", "") == "_enter_autocast" and not node.args[2]:
+            for mark in (*node.users, node):
+                graph.erase_node(mark)
 
 
 def fresh_symbols(call: Call) -> Symbols:

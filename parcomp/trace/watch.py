@@ -2,7 +2,9 @@
 operators accept weights in the compute dtype beside inputs and buffers that keep their own.
 """
 
+import inspect
 import random
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -45,6 +47,7 @@ _REFUSED = {
     torch.Tensor.backward: "it calls backward inside forward",
     torch.autograd.grad: "it calls torch.autograd.grad inside forward",
 }
+_DIFFERENTIATING = ("torch._functorch.eager_transforms", "torch.autograd.functional")
 
 
 class Refused(Exception):
@@ -60,6 +63,10 @@ def _check_flag(tensor: torch.Tensor, wanted: bool) -> None:
     """Asking an activation for a gradient, as is done for checkpointing, changes no parameter's."""
     if tensor.requires_grad != wanted and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
         raise Refused("it changes requires_grad inside forward. Set that before compile, or use detach().")
+    # These ask for it to differentiate at once, and would take the lack of a gradient for one of zero.
+    frames = traceback.walk_stack(inspect.currentframe())
+    if any(frame.f_globals.get("__name__") in _DIFFERENTIATING for frame, _ in frames):
+        raise Refused("it takes a derivative inside forward, by torch.func or torch.autograd.functional.")
 
 
 def _grad_fn(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
@@ -81,6 +88,7 @@ class Watch(TorchFunctionMode):
         self._compute = compute
         self._certainties = Certainties()
         self._chance = _python_random_state()
+        self._marked = torch.is_grad_enabled()  # the grad mode, as the graph has it
         torch.default_generator.manual_seed(_SEED)  # The caller puts the generator back.
 
     def check(self, values: Iterable[Any]) -> None:
@@ -122,7 +130,8 @@ class Watch(TorchFunctionMode):
         args, kwargs = _on_cpu(func, args, kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.check(tensors)
-        if torch.is_inference_mode_enabled():  # which, unlike no_grad, leaves no mark in the graph
+        self._mark_grad_mode(func, args)
+        if torch.is_inference_mode_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
             result = call_mixed(self._compute, func, args, kwargs)
@@ -130,6 +139,17 @@ class Watch(TorchFunctionMode):
             result = func(*args, **kwargs)
         self._certainties.note(func, args, tensors, result)
         return result
+
+    def _mark_grad_mode(self, func: Callable[..., Any], args: Any) -> None:
+        """The graph knows only of the calls that set the mode, and `inference_mode` changes it without one.
+
+        Inside that, arguments are detached. Anywhere else the graph is told what it has missed.
+        """
+        if getattr(func, "__name__", "") == "_set_grad_enabled":
+            self._marked = args[0]
+        elif self._marked != torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            self._marked = torch.is_grad_enabled()
+            torch.set_grad_enabled(self._marked)
 
 
 def call_mixed(compute: torch.dtype, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
