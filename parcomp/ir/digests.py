@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from parcomp.ir.exchanges import communicates, group_of, is_collective
-from parcomp.ir.graph import leaves, packet, shape, val
+from parcomp.ir.graph import is_check, is_foreign, leaves, packet, shape, val
 from parcomp.ir.launch import launches
 from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Program, Segment, Source, Step, Trace, parameter_name, span
@@ -26,8 +26,9 @@ def of_trace(trace: Trace) -> int:
     digests: dict[Node, int] = {}
     ordered: dict[Node, int] = {}
     for node in trace.graph.nodes:
-        # Text may be a name that this process made up.
-        given = (x for x in leaves((node.args, node.kwargs)) if not isinstance(x, str))
+        # A message, or text for another library, may hold a name that this process made up.
+        has_names = is_check(node) or is_foreign(node)
+        given = (x for x in leaves((node.args, node.kwargs)) if not (has_names and isinstance(x, str)))
         spelled = [digests[x] if isinstance(x, Node) else _spelled(x, trace.symbols) for x in given]
         what = (
             _identity(node.meta["source"]) if "source" in node.meta else getattr(packet(node), "__name__", "")
