@@ -39,6 +39,7 @@ __all__ = [
     "one_channel_options",
     "optimizer_foreach_types",
     "pytree",
+    "saving_hook",
     "scaled_mm",
     "set_allocator_settings",
     "shape_config",
@@ -80,6 +81,12 @@ def one_channel_options(timeout: timedelta) -> Any:
     options.config.min_ctas = options.config.max_ctas = 1
     options._timeout = timeout  # or torch warns that it differs from the group's
     return options
+
+
+def saving_hook() -> Any:
+    """The pack function of the innermost `saved_tensors_hooks`, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
 
 
 def timeout_of(group: Any) -> timedelta | None:

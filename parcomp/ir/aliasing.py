@@ -13,9 +13,9 @@ from parcomp.ir.sizes import same
 from parcomp.torch_private import enable_python_dispatcher
 
 CASTS = (aten.to, aten.type_as)
-# The first copies, though its fake result does not. The others are there so that pieces can be written to
-# as tensors of their own, as in torch's recurrent cells.
-_APART = (aten.lift_fresh_copy, aten.unsafe_chunk, aten.unsafe_split, aten.unsafe_split_with_sizes)
+# These are there so that pieces can be written to as tensors of their own, as in torch's recurrent cells.
+_UNSAFE = (aten.unsafe_chunk, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_APART = (aten.lift_fresh_copy, *_UNSAFE)  # The first copies, though its fake result does not.
 
 
 def handed_back(node: Node) -> Node | None:
@@ -44,6 +44,11 @@ def viewed(node: Node) -> list[Node]:
     if schema(maker) is None or schema(maker).is_mutable or not schema(maker).name.startswith("aten::"):
         return []
     return [] if packet(maker) in _APART else [x for x in maker.all_input_nodes if _share_memory(node, x)]
+
+
+def cut_unsafely_from(node: Node) -> Node | None:
+    """The tensor of which this is a piece, where autograd is not told that they share memory."""
+    return _maker(node).all_input_nodes[0] if is_item(node) and packet(_maker(node)) in _UNSAFE else None
 
 
 def reshapes_in_place(node: Node) -> bool:

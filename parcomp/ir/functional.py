@@ -61,6 +61,9 @@ class _Alias:
     tie: _Tie = _Tie.VIEW
     version: int = field(init=False, default=0)  # how many writes to its memory `node` has seen
     root: "_Alias" = field(init=False)
+    # Of a root: those that share its memory and cannot follow a write to it, and the write that it missed.
+    strangers: list["_Alias"] = field(init=False, default_factory=list, repr=False)
+    missed: Node | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.root = self.parent.root if self.parent else self
@@ -76,6 +79,8 @@ def functionalise(
     """
     rewriter = _Rewriter(declare, locate)
     outputs = [rewriter.read(x) for x in rewriter.inline(module, None, True)]
+    for alias in rewriter.inputs.values():
+        rewriter.read(alias)
     written = {node: alias.node for node, alias in rewriter.inputs.items() if alias.version}
     return rewriter.graph, outputs, written
 
@@ -111,6 +116,9 @@ class _Rewriter:
             elif packet(old) not in _DROPPED:
                 last = newest(self.graph)
                 env[old] = self.operate(old, env, grad)
+                if whole := aliasing.cut_unsafely_from(old):
+                    env[whole].root.strangers.append(env[old].root)
+                    env[old].root.strangers.append(env[whole].root)
                 for new in added_since(self.graph, last):
                     inherit(new, old)
         raise AssertionError("a graph ends with its output")
@@ -128,6 +136,11 @@ class _Rewriter:
         """A tensor's value now. A view is taken again if its memory has been written since."""
         if not isinstance(alias, _Alias):
             return alias
+        if alias.root.missed:
+            cause = (
+                "it writes to memory that unsafe_chunk or unsafe_split shares, and that is read afterwards."
+            )
+            raise refusal(alias.root.missed, f"{cause} Compute a new tensor.")
         if alias.parent and alias.version != alias.root.version:
             alias.node, alias.version = self.retake(alias, self.read(alias.parent)), alias.root.version
         return alias.node
@@ -226,6 +239,8 @@ class _Rewriter:
             alias = alias.parent
         alias.node = value
         alias.version += 1
+        for stranger in alias.strangers:
+            stranger.missed = old
 
     def normalise(self, old: Node, env: dict[Node, Any], args: tuple[Any, ...]) -> _Alias:
         """Batch and instance norm write their running statistics, though their schemas do not say so."""

@@ -47,7 +47,8 @@ def applying_in_python() -> Iterator[None]:
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [x for child in type.__subclasses__(kind) for x in (child, *_subclasses(child))]
+    children: list[type] = type.__subclasses__(kind)
+    return [x for child in children for x in (child, *_subclasses(child))]
 
 
 def _aliases() -> list[tuple[Callable[[Any], None], BuiltinMethodType]]:

@@ -75,7 +75,7 @@ def _capture(
         attention.install(copy)
     exported, findings = export(copy, call, compute, around)
 
-    inputs = _Inputs(copy, call, exported)
+    inputs = _Inputs(copy, call, exported, findings.outsiders)
     graph, outputs, written = functionalise(
         exported.graph_module, inputs.declare, lambda n: origin.of_node(n, _ROOT)
     )
@@ -110,8 +110,10 @@ def _check_update(target: Node, value: Node) -> None:
 class _Inputs:
     """Declares one placeholder for each distinct tensor that the exported graph takes."""
 
-    def __init__(self, copy: nn.Module, call: Call, exported: Any) -> None:
-        self._call, self._constants = call, exported.constants
+    def __init__(
+        self, copy: nn.Module, call: Call, exported: Any, outsiders: set[torch.UntypedStorage]
+    ) -> None:
+        self._call, self._constants, self._outsiders = call, exported.constants, outsiders
         self._specs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
         self._user = [name for name, spec in self._specs.items() if spec.kind is InputKind.USER_INPUT]
         self._state = dict(copy.named_parameters(remove_duplicate=False))
@@ -141,15 +143,14 @@ class _Inputs:
             kind = Kind.PARAMETER if isinstance(tensor, nn.Parameter) else Kind.BUFFER
             return name, Source(kind, name), kind is Kind.PARAMETER and tensor.requires_grad
         constant = self._constants.get(spec.target)
-        if type(constant) is not torch.Tensor or constant.requires_grad or constant.is_meta:
-            what = "a copy of a parameter or buffer" if isinstance(constant, FakeTensor) else repr(name)
+        if what := self._no_constant(constant, name):
             user = next(iter(old.users), old)
             where = origin.of_node(user, _ROOT)
             raise untraceable(
                 where.get("module"),
                 where.get("line"),
-                f"it uses {what}, which needs a gradient or has no values, and is not registered with "
-                "the model. Reach it as a parameter or a buffer of a module.",
+                f"it uses {what}, and is not registered with the model. Reach it as a parameter or a buffer "
+                "of a module.",
             )
         # Equal small constants are one input, so that equal layers are called alike.
         is_literal = "lifted_tensor" in name and constant.numel() <= 16
@@ -159,3 +160,13 @@ class _Inputs:
             Source(Kind.CONSTANT, "constant" if "lifted_tensor" in name else name, constant=constant),
             False,
         )
+
+    def _no_constant(self, value: Any, name: str) -> str | None:
+        """What it is, if a graph may not keep it as it is now."""
+        if type(value) is not torch.Tensor or value.requires_grad or value.is_meta:
+            what = "a copy of a parameter or buffer" if isinstance(value, FakeTensor) else repr(name)
+            return f"{what}, which needs a gradient or has no values"
+        # Export keeps a parameter's `.data`, which does not show what it came from.
+        if value.layout is torch.strided and value.untyped_storage() in self._outsiders:
+            return "a parameter that would get no gradient and keep its present value"
+        return None

@@ -36,6 +36,7 @@ class Findings:
     dimensions: tuple[Dimension, ...]
     returned: Returned
     output_names: list[str]
+    outsiders: set[torch.UntypedStorage]  # the memory of the parameters that it met and that are not its own
 
 
 class _Flat(nn.Module):
@@ -70,6 +71,7 @@ def export(
             output = model.forward(*args, **kwargs)
         results = _results(output, findings)
         watch.check(results)
+        findings.outsiders = watch.outsiders
         _forget_idle_autocast()
         return effects.settle(results)
 
@@ -119,6 +121,11 @@ def _dynamic_shapes(call: Call) -> Any:
 def _cause(error: Exception) -> str:
     if isinstance(error, Refused):
         return str(error)
+    if "fake tensor in the exported program constant" in str(error):
+        return (
+            "it reads a parameter or a buffer through a list, a dict or another object. Read it as an "
+            "attribute of its module, or from an nn.ParameterList."
+        )
     kind = type(error).__name__
     if isinstance(error, GuardOnDataDependentSymNode) or kind.startswith(("DataDependent", "DynamicOutput")):
         return DATA_DEPENDENT

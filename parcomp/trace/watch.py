@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
-from parcomp.torch_private import pytree
+from parcomp.torch_private import pytree, saving_hook
 from parcomp.trace.chance import Certainties
 
 # These want one dtype for all their floating arguments. The first kind computes in the compute dtype.
@@ -41,8 +41,10 @@ _BLENDS = frozenset(
 # One that no model would choose, so that a forward that seeds is noticed.
 _SEED = 0x7A3F_19C4_5E62_D80B
 
+_HOOK = "it puts a hook on a tensor, which the compiled backward would never call"
 _REFUSED = {
-    torch.Tensor.register_hook: "it puts a hook on a tensor, which the compiled backward would never call",
+    torch.Tensor.register_hook: _HOOK,
+    torch.Tensor.register_post_accumulate_grad_hook: _HOOK,
     torch.Tensor.retain_grad: "it calls retain_grad, and the compiled backward keeps no such gradient",
     torch.Tensor.backward: "it calls backward inside forward",
     torch.autograd.grad: "it calls torch.autograd.grad inside forward",
@@ -77,6 +79,15 @@ def _grad_fn(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
         return tensor.grad_fn
 
 
+class _GradFn:
+    """A tensor's `grad_fn`, as the model sees it. The compiled backward has no such node."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Refused(f"it uses grad_fn.{name}, which the compiled backward lacks. Use an autograd.Function.")
+
+
 def _python_random_state() -> object:
     state: Any = numpy.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
@@ -89,6 +100,8 @@ class Watch(TorchFunctionMode):
         self._certainties = Certainties()
         self._chance = _python_random_state()
         self._marked = torch.is_grad_enabled()  # the grad mode, as the graph has it
+        self._saving = saving_hook()
+        self.outsiders: set[torch.UntypedStorage] = set()  # of real parameters: the model's own are fake
         torch.default_generator.manual_seed(_SEED)  # The caller puts the generator back.
 
     def check(self, values: Iterable[Any]) -> None:
@@ -115,6 +128,8 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _REFUSED:
             raise Refused(_REFUSED[func] + ".")
+        if func == torch.Tensor.grad_fn.__get__:  # type: ignore[union-attr]
+            return None if _grad_fn(args[0]) is None else _GradFn()
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -131,6 +146,9 @@ class Watch(TorchFunctionMode):
         args, kwargs = _on_cpu(func, args, kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.check(tensors)
+        self._check_saving()
+        real = (x for x in tensors if type(x) is torch.nn.Parameter and x.layout is torch.strided)
+        self.outsiders.update(x.untyped_storage() for x in real)
         self._mark_grad_mode(func, args)
         if torch.is_inference_mode_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
@@ -140,6 +158,15 @@ class Watch(TorchFunctionMode):
             result = func(*args, **kwargs)
         self._certainties.note(func, args, tensors, result)
         return result
+
+    def _check_saving(self) -> None:
+        # torch's own hooks, for checkpointing and for saving on the CPU, give back what they were given.
+        hook = saving_hook()
+        if hook is not self._saving and not (getattr(hook, "__module__", None) or "").startswith("torch."):
+            raise Refused(
+                "it sets saved_tensors_hooks, which the compiled backward would never call. Use the plan's "
+                "recompute and offload."
+            )
 
     def _mark_grad_mode(self, func: Callable[..., Any], args: Any) -> None:
         """The graph knows only of the calls that set the mode, and `inference_mode` changes it without one.

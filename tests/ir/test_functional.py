@@ -115,3 +115,34 @@ def under_a_detached_tensor_with_a_gradient_of_its_own(m, h, x):
 def test_a_write_that_cannot_be_followed_is_refused(body, cause):
     with pytest.raises(parcomp.TraceError, match=cause):
         check(body)
+
+
+def gates(m, h, x):
+    first, second = (h * 2).unsafe_chunk(2, -1)
+    return torch.cat([first.sigmoid_(), second.tanh_() * first], -1)
+
+
+def whole_after_a_piece(m, h, x):
+    x.unsafe_chunk(2, -1)[0].zero_()
+    return h * x
+
+
+def piece_after_the_whole(m, h, x):
+    piece = x.unsafe_split(1, 0)[0]
+    x.zero_()
+    return h * piece
+
+
+def piece_of_a_buffer(m, h, x):
+    m.mean.unsafe_chunk(2)[0].zero_()
+    return h
+
+
+def test_unsafe_pieces_are_tensors_of_their_own():
+    check(gates)
+
+
+@pytest.mark.parametrize("body", [whole_after_a_piece, piece_after_the_whole, piece_of_a_buffer])
+def test_a_write_that_an_unsafe_piece_would_hide_is_refused(body):
+    with pytest.raises(parcomp.TraceError, match="unsafe_chunk or unsafe_split"):
+        check(body)

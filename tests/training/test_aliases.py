@@ -13,6 +13,7 @@ from tests.oracle import Trial
 from tests.ranks import on_ranks
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
+STALE = "would get no gradient and keep its present value"
 
 # How each keeps a tensor, and gets it back.
 HOLDERS = {
@@ -45,19 +46,48 @@ class Aliased(nn.Module):
 def test_a_call_that_reads_the_tensor_from_before_compile_is_refused(kind):
     for keep, get in (*HOLDERS.values(), *[VIEW] * (kind != "buffer")):
         model = parcomp.compile(Aliased(keep, get, kind))
-        with pytest.raises(parcomp.TraceError, match="reads scale through"):
+        with pytest.raises(parcomp.TraceError, match=STALE):
             model(X)
 
 
 @on_ranks(1)
 def test_an_example_that_reads_a_parameter_past_its_module_is_refused():
     for keep, get in (HOLDERS["closure"], VIEW):
-        with pytest.raises(parcomp.TraceError, match="reads scale through"):
+        with pytest.raises(parcomp.TraceError, match=STALE):
             parcomp.compile(Aliased(keep, get), example=(X,))
     model = Aliased(lambda w: None, None)
     model.get = lambda _: model.linear(torch.ones(4))
-    with pytest.raises(parcomp.TraceError, match=r"reads linear\.(weight|bias) through"):
+    with pytest.raises(parcomp.TraceError, match=STALE):
         parcomp.compile(model, example=(X,))
+
+
+class Hides(nn.Linear):
+    """A list keeps a module from being registered, as is done with a teacher."""
+
+    def __init__(self, use):
+        super().__init__(4, 4)
+        self.hidden, self.own, self.use = [nn.Linear(4, 4)], [self.weight], use
+
+    def forward(self, x):
+        return self.use(self, super().forward(x)).sum()
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_module_that_is_not_registered_is_refused_at_its_line(trained):
+    model = Hides(lambda m, x: m.hidden[0](x))
+    model.hidden[0].requires_grad_(trained)
+    with pytest.raises(parcomp.TraceError, match=rf"{STALE}.*\n.*test_aliases\.py:\d+"):
+        parcomp.compile(model, example=(X,))
+
+
+def test_a_parameter_that_is_read_from_a_list_is_refused():
+    with pytest.raises(parcomp.TraceError, match=r"through a list|a copy of a parameter"):
+        parcomp.compile(Hides(lambda m, x: x @ m.own[0]), example=(X,))
+
+
+def test_only_the_shape_of_one_may_be_read():
+    model = Hides(lambda m, x: x * m.hidden[0].weight.shape[0])
+    Trial(model).check(lambda model, rank: model(X).backward())
 
 
 @on_ranks(1)
