@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.autograd.function import FunctionMeta
 
 from parcomp.cache import purity
 from parcomp.cache.folder import Uncacheable
@@ -183,7 +184,8 @@ class _Walk:
             if strict and not purity.is_pure(name):
                 raise Uncacheable(f"it holds {name}")
             is_method = not isinstance(bound, types.ModuleType) and not name.startswith("torch.")
-            self._add_shared(name, [bound] if is_method or isinstance(bound, torch.Tensor) else [], strict)
+            is_method |= isinstance(bound, torch.Tensor | FunctionMeta)  # From torch 2.14, `apply` is one.
+            self._add_shared(name, [bound] if is_method else [], strict)
         elif issubclass(kind, torch.Tensor):
             self._add_tensor(value, strict)
         elif (contents := essence(value)) is not None:
