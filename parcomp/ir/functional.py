@@ -85,6 +85,10 @@ def functionalise(
     return rewriter.graph, outputs, written
 
 
+def _changes_layout(node: Node) -> bool:
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ())
+
+
 class _Rewriter:
     def __init__(
         self, declare: Callable[[Graph, Node], Any], locate: Callable[[Node], dict[str, str]]
@@ -179,6 +183,12 @@ class _Rewriter:
         first: Any = env[old.args[0]] if old.args and isinstance(old.args[0], Node) else None
         if op in (aten.alias, aten.detach_):
             return first
+        if op is aten.set_ or (_changes_layout(old) and first in self.inputs.values()):
+            raise refusal(
+                old,
+                f"{op.__name__} changes which memory a tensor stands for, which a graph would not repeat. "
+                "Use a form that returns its result, or copy_.",
+            )
         if op is aten.detach:
             return self.detach(first)
         args, kwargs = map_arg((old.args, old.kwargs), lambda x: self.read(env[x]))
@@ -204,7 +214,7 @@ class _Rewriter:
             # Export leaves out an argument that has its default, which the twin may lack: `bernoulli_(0.5)`.
             omitted = [*zip(schema(old).arguments, target._schema.arguments, strict=True)][len(args) :]
             kwargs = {b.name: a.default_value for a, b in omitted if not b.has_default_value()} | kwargs
-            if torch.Tag.inplace_view in old.target.tags:  # type: ignore[union-attr]
+            if _changes_layout(old):
                 return _Alias(self.copy(old, target, args, kwargs), first)
             self.write(old, first, writes.new_value(self.graph, target, args, kwargs))
             return first

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from parcomp.errors import TraceError
 from parcomp.ir.graph import untraceable
@@ -20,7 +19,7 @@ from parcomp.trace.attention import Unrecognised
 from parcomp.trace.effects import Effects
 from parcomp.trace.functions import following_functions
 from parcomp.trace.signature import PLAIN, Call, Fixed, Returned, flatten_output
-from parcomp.trace.watch import Refused, Watch
+from parcomp.trace.watch import Refused, Watch, is_data_dependent
 
 Around = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -126,9 +125,9 @@ def _cause(error: Exception) -> str:
             "it reads a parameter or a buffer through a list, a dict or another object. Read it as an "
             "attribute of its module, or from an nn.ParameterList."
         )
-    kind = type(error).__name__
-    if isinstance(error, GuardOnDataDependentSymNode) or kind.startswith(("DataDependent", "DynamicOutput")):
+    if is_data_dependent(error):
         return DATA_DEPENDENT
+    kind = type(error).__name__
     return f"{kind}: {str(error).strip().splitlines()[0] if str(error).strip() else 'no message'}"
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from parcomp.torch_private import pytree, saving_hook
@@ -38,8 +39,9 @@ _BLENDS = frozenset(
     )
 )
 
-# One that no model would choose, so that a forward that seeds is noticed.
-_SEED = 0x7A3F_19C4_5E62_D80B
+# No model would choose one of these, so a forward that seeds is noticed. Fake tensors draw nothing, so each
+# call moves on to the next, and a forward that puts back an earlier state is noticed too.
+_SEEDS = range(0x7A3F_19C4_0000_0000, 0x7A3F_19C5_0000_0000)
 
 _HOOK = "it puts a hook on a tensor, which the compiled backward would never call"
 _REFUSED = {
@@ -54,6 +56,11 @@ _DIFFERENTIATING = ("torch._functorch.eager_transforms", "torch.autograd.functio
 
 class Refused(Exception):
     """The model did something that cannot be compiled. The traceback says where."""
+
+
+def is_data_dependent(error: Exception) -> bool:
+    kinds = ("DataDependent", "DynamicOutput")
+    return isinstance(error, GuardOnDataDependentSymNode) or type(error).__name__.startswith(kinds)
 
 
 def is_kept_whole(function: type) -> bool:
@@ -101,11 +108,19 @@ class Watch(TorchFunctionMode):
         self._chance = _python_random_state()
         self._marked = torch.is_grad_enabled()  # the grad mode, as the graph has it
         self._saving = saving_hook()
+        self._failure: Exception | None = None
         self.outsiders: set[torch.UntypedStorage] = set()  # of real parameters: the model's own are fake
-        torch.default_generator.manual_seed(_SEED)  # The caller puts the generator back.
+        self._move_on()
+
+    def _move_on(self) -> None:
+        """The caller puts the generator back."""
+        self._seed = seed + 1 if (seed := torch.initial_seed()) in _SEEDS else _SEEDS.start
+        torch.default_generator.manual_seed(self._seed)
 
     def check(self, values: Iterable[Any]) -> None:
         """Looks at values that the model is about to use or return, and at how it came by them."""
+        if self._failure:  # The model caught it, and is on a path that it would not take by itself.
+            raise self._failure
         for tensor in values:
             made_by = _grad_fn(tensor) if isinstance(tensor, torch.Tensor) else None
             # torch.export would record the inside of such a Function, and forget its backward.
@@ -119,13 +134,25 @@ class Watch(TorchFunctionMode):
             raise Refused(
                 "it draws from Python's or numpy's generator, which a graph would not repeat. Use torch.rand."
             )
-        if torch.initial_seed() != _SEED:
+        if (seed := torch.initial_seed()) not in _SEEDS:
             raise Refused("it seeds torch's generator, which a graph would not repeat. Seed before the call.")
+        if seed < self._seed:
+            raise Refused(
+                "it rewinds torch's generator, by set_rng_state or fork_rng, which a graph would not repeat. "
+                "Draw once, and use the result twice."
+            )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:
+            if isinstance(error, Refused) or is_data_dependent(error):
+                self._failure = error
+            raise
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _REFUSED:
             raise Refused(_REFUSED[func] + ".")
         if func == torch.Tensor.grad_fn.__get__:  # type: ignore[union-attr]
@@ -139,6 +166,8 @@ class Watch(TorchFunctionMode):
             return args[0] if func is torch.Tensor.requires_grad_ else None
         if func is F.embedding and kwargs.get("sparse"):
             raise Refused("its embedding has sparse gradients, which cannot be sharded. Set sparse=False.")
+        if isinstance(kwargs.get("generator"), torch.Generator):
+            raise Refused("it draws from a torch.Generator. Leave that out, or pass the draw as an argument.")
         if func is torch.Tensor.cuda:
             return args[0]
         if func is torch.Tensor.__bool__ and (answer := self._certainties.answer(args[0])) is not None:
@@ -157,6 +186,8 @@ class Watch(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         self._certainties.note(func, args, tensors, result)
+        if isinstance(result, torch.Tensor):
+            self._move_on()
         return result
 
     def _check_saving(self) -> None:
