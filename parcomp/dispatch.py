@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parcomp.errors import ParcompError, PlanError
+from parcomp.errors import ParcompError, PlanError, TraceError
 from parcomp.executables import Run
 from parcomp.ir.program import Kind, Source
 from parcomp.plan import Plan
@@ -25,6 +25,7 @@ from parcomp.runtime.shards import Shards
 from parcomp.runtime.shortage import Predicted
 from parcomp.runtime.staged_call import StagedExecutable, run_staged
 from parcomp.runtime.turns import before_turn, turn
+from parcomp.swapping import needs_gradient
 from parcomp.target import Target
 from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
@@ -149,7 +150,10 @@ class Dispatcher(Installed):
 
     def _input(self, source: Source, variant: Variant, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         if source.kind is Kind.BUFFER:
-            return self._model.get_buffer(source.name)
+            buffer = self._model.get_buffer(source.name)
+            if buffer.requires_grad and torch.is_grad_enabled():
+                raise TraceError(needs_gradient(source.name))
+            return buffer
         if source.constant is not None:
             return variant.constants[source]
         return tensors[source.index].to(self._shards.device)

@@ -4,9 +4,11 @@ A model can reach a tensor where no swap can follow: through a closure, a global
 takes that for a constant, which has no gradient and keeps its value when the weights change.
 """
 
-from collections import OrderedDict
+from bisect import bisect_left
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,10 +17,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from parcomp.errors import TraceError
 from parcomp.ir.graph import placeholders
-from parcomp.ir.program import Trace
+from parcomp.ir.program import Kind, Trace
+from parcomp.trace.signature import overrides_functions
 
 # For each compiled model, the tensors that it had before and that something still holds, with their names.
 _old: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDictionary()
+
+
+class _Loss(NamedTuple):
+    """A trait of a model's own tensors that compile's lack."""
+
+    names: set[str]
+    when: Literal["used", "written", "only read"]  # what a call does with one of them, for it to matter
+    message: str
+
+
+_lost: WeakKeyDictionary[nn.Module, list[_Loss]] = WeakKeyDictionary()
 
 
 def swap_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
@@ -26,11 +40,12 @@ def swap_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     old = WeakIdKeyDictionary()
     old.update((view, name) for _, name, view in _views(model))
     old.update((tensor, name) for name, tensor in _registered(model))
-    _old[model] = old
+    _old[model], _lost[model] = old, list(_losses(model))
     new = {id(tensor): tensors[name] for name, tensor in _registered(model)}
-    for name, parameter in model.named_parameters():
-        # Marks that other libraries put on a parameter, such as one that exempts it from weight decay.
-        vars(tensors[name]).update(vars(parameter) | vars(tensors[name]))
+    for name, tensor in _registered(model):
+        # Marks that other libraries put on a tensor, such as one that exempts it from weight decay.
+        marks = {k: x for k, x in vars(tensor).items() if isinstance(tensor, nn.Parameter) or k[0] != "_"}
+        vars(tensors[name]).update(marks | vars(tensors[name]))
     for module in model.modules():
         # Among its attributes are the dictionaries of parameters and of buffers.
         for holder in (vars(module), *vars(module).values()):
@@ -43,7 +58,8 @@ def swap_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 @contextmanager
 def old_tensors_uncopied(model: nn.Module) -> Iterator[None]:
     """Tracing copies the model, and `check_constants` would not know the copy of an old tensor."""
-    tensors = list(_old.get(model, ()))
+    views = (view for *_, view in _views(model))
+    tensors = {id(tensor): tensor for tensor in (*_old.get(model, ()), *views)}.values()
     for tensor in tensors:
         vars(tensor)["__deepcopy__"] = lambda memo, same=tensor: same
     try:
@@ -70,17 +86,75 @@ def check_constants(model: nn.Module, trace: Trace) -> None:
             )
 
 
+def check_registered(model: nn.Module, trace: Trace) -> None:
+    """A call may not depend on what compile's parameters and buffers lack."""
+    sources = (node.meta["source"] for node in placeholders(trace.graph))
+    used = {x.name for x in sources if x.kind in (Kind.PARAMETER, Kind.BUFFER)}
+    written = {x.name for x in trace.updated if x.kind is Kind.BUFFER}
+    uses = {"used": used, "written": written, "only read": used - written}
+    for names, when, message in (*_lost.get(model, ()), *_losses(model)):
+        if names & uses[when]:
+            raise TraceError(message)
+
+
+def _losses(model: nn.Module) -> Iterator[_Loss]:
+    for name, buffer in model.named_buffers():
+        # One that forward updates is a statistic, such as a codebook's average that began as its clone.
+        if buffer.requires_grad:
+            yield _Loss({name}, "only read", needs_gradient(name))
+        if overrides_functions(buffer):
+            message = (
+                f"the buffer {name} is a {type(buffer).__name__}, whose __torch_function__ a graph would not "
+                "call. Register a plain tensor."
+            )
+            yield _Loss({name}, "used", message)
+    sharing = defaultdict(list)
+    for name, tensor in _registered(model):
+        if (memory := _memory(tensor)) is not None and (span := _span(tensor)):
+            sharing[memory].append((span.start, span.stop, name, tensor.requires_grad))
+    for members in map(sorted, sharing.values()):
+        for at, (_, stop, one, trains) in enumerate(members):
+            for _, _, other, trains_too in members[at + 1 : bisect_left(members, (stop,))]:
+                message = (
+                    f"{one} and {other} share memory, and in a compiled model neither would see the other "
+                    "change. Register one tensor and take views of it in forward, or clone one of them."
+                )
+                yield _Loss({one, other}, "used" if trains or trains_too else "written", message)
+
+
+def needs_gradient(buffer: str) -> str:
+    return (
+        f"the buffer {buffer} requires a gradient, and a compiled model gives its buffers none. Detach it, "
+        "make it a parameter, or pass it as an argument."
+    )
+
+
+def _span(tensor: Tensor) -> range | None:
+    """The bytes of its memory that a tensor fills, unless it leaves gaps in which another may lie."""
+    extent = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    return range(start * size, (start + extent) * size) if 0 < extent <= tensor.numel() else None
+
+
 def _registered(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(), *model.named_buffers()]
 
 
 def _views(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    """Plain attributes that lie in a parameter's memory, as its `.data` does: (path, parameter, tensor)."""
-    owners, old = _by_memory(model.named_parameters()), _old.get(model, WeakIdKeyDictionary())
+    """Attributes and their items that lie in a registered tensor's memory, as its `.data` does.
+
+    Each is (the attribute's path, that tensor's name, the view).
+    """
+    owners, old = _by_memory(_registered(model)), _old.get(model, WeakIdKeyDictionary())
+    buffers = set(map(id, model.buffers()))
     for prefix, module in model.named_modules():
         for key, value in vars(module).items():
-            if type(value) is Tensor and (name := owners.get(_memory(value)) or old.get(value)):
-                yield f"{prefix}.{key}".removeprefix("."), name, value
+            items = (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+            )
+            for x in (x for x in items if type(x) is Tensor and id(x) not in buffers):
+                if name := owners.get(_memory(x)) or old.get(x):
+                    yield f"{prefix}.{key}".removeprefix("."), name, x
 
 
 def _by_memory(named: Iterable[tuple[str, Tensor]]) -> dict[object, str]:

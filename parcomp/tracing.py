@@ -12,7 +12,7 @@ from parcomp.errors import TraceError
 from parcomp.ir.program import Trace
 from parcomp.plan import Plan, limits
 from parcomp.runtime.shards import DTYPES
-from parcomp.swapping import check_constants, old_tensors_uncopied
+from parcomp.swapping import check_constants, check_registered, old_tensors_uncopied
 from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
@@ -38,6 +38,7 @@ def trace_call(model: nn.Module, call: Call, plan: Plan, device: torch.device) -
         with old_tensors_uncopied(model):
             trace, returned = cached(capture, model, call, DTYPES[plan.precision])
         check_constants(model, trace)
+        check_registered(model, trace)
         return pipeline.prepare(trace, plan, training=model.training and torch.is_grad_enabled()), returned
 
 

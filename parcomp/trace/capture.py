@@ -17,10 +17,12 @@ from parcomp.ir.sizes import Symbols
 from parcomp.torch_private import FakeTensor, FakeTensorMode, load_tracer
 from parcomp.trace import attention, huggingface, origin
 from parcomp.trace.export import DATA_DEPENDENT, Around, export
+from parcomp.trace.marks import refusing_marks
 from parcomp.trace.signature import Call, Returned
 from parcomp.trace.skeleton import skeleton
 
 _ROOT = "model"
+UNNAMED = "constant"  # the name of each constant that is no attribute of a module
 
 
 def set_up(model: nn.Module) -> None:
@@ -73,7 +75,8 @@ def _capture(
     huggingface.prepare(copy, call.with_tensors(call.tensors)[1])
     if fuse_attention:
         attention.install(copy)
-    exported, findings = export(copy, call, compute, around)
+    with refusing_marks((*model.parameters(), *model.buffers(), *call.tensors)):
+        exported, findings = export(copy, call, compute, around)
 
     inputs = _Inputs(copy, call, exported, findings.outsiders)
     graph, outputs, written = functionalise(
@@ -157,7 +160,7 @@ class _Inputs:
         key = (constant.dtype, repr(constant.tolist())) if is_literal else ("constant", name)
         return (
             key,
-            Source(Kind.CONSTANT, "constant" if "lifted_tensor" in name else name, constant=constant),
+            Source(Kind.CONSTANT, UNNAMED if "lifted_tensor" in name else name, constant=constant),
             False,
         )
 

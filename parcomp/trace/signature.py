@@ -10,12 +10,21 @@ from typing import Any
 import torch
 
 from parcomp.errors import TraceError
-from parcomp.torch_private import pytree
+from parcomp.torch_private import disabled_torch_function, pytree
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 
 # A number under this name changes with every step, so it is passed as a tensor and not baked in.
 NUM_ITEMS = "num_items_in_batch"
+
+
+def overrides_functions(tensor: torch.Tensor) -> bool:
+    """Whether its class can change what torch's functions compute. torchvision's only carry labels along."""
+    if type(tensor) is torch.Tensor:
+        return False
+    owner = next(kind for kind in type(tensor).__mro__ if "__torch_function__" in vars(kind))
+    is_known = owner.__module__.partition(".")[0] in ("torch", "torchvision", "parcomp")
+    return not is_known and vars(owner)["__torch_function__"] is not disabled_torch_function
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,11 @@ class Call:
                 raise TraceError(
                     f"cannot trace the argument {name!r}, a {type(leaf).__name__}. A compiled model takes "
                     "tensors, numbers, text and None, or tuples, lists and dicts of them."
+                )
+            if isinstance(leaf, torch.Tensor) and overrides_functions(leaf):
+                raise TraceError(
+                    f"cannot trace the argument {name!r}, a {type(leaf).__name__}, whose __torch_function__ "
+                    "a graph would not call. Pass its as_subclass(torch.Tensor)."
                 )
             names.append(name)
         return cls([leaf for _, leaf in paths], structure, names)
@@ -70,7 +84,7 @@ class Call:
             (x.dtype, x.ndim, grad and x.requires_grad) if isinstance(x, torch.Tensor) else (type(x), x)
             for x in self.leaves
         )
-        return self.structure, kinds, grad
+        return self.structure, kinds, grad, torch.get_default_dtype()
 
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given = iter(tensors)
