@@ -1,5 +1,7 @@
 """Every private torch name that parcomp imports, so that an upgrade breaks one module and one test."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as clipping_foreach_types
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -46,6 +48,7 @@ __all__ = [
     "size_functions",
     "sympy_interp",
     "timeout_of",
+    "untraced",
     "will_engine_execute",
 ]
 
@@ -61,6 +64,14 @@ def active_modes() -> list[str]:
     """The class names of the torch function and dispatch modes that are on."""
     modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
     return [type(mode).__name__ for mode in modes]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Calls on real tensors run as they are, also while a model is being traced."""
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with torch._C.DisableTorchFunction(), modes:
+        yield
 
 
 def allocator_settings() -> str:

@@ -18,6 +18,7 @@ from parcomp.plan.fields import AXES
 from parcomp.shortcuts import Shortcuts
 from parcomp.staged_executables import StagedExecutables
 from parcomp.target import Target
+from parcomp.trace.capture import UNNAMED
 from parcomp.trace.signature import Call, Returned
 from parcomp.tracing import compiling
 
@@ -62,6 +63,18 @@ def build_variant(
     return replace(variant, shortcuts=Shortcuts.of(trace, len(call.tensors), target, build))
 
 
+def _held(model: nn.Module, path: str, traced: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """An attribute on the device is read in place, since nothing tells of a write through its `.data`."""
+    if path == UNNAMED:
+        return traced.to(device)
+    own: object = model
+    for name in path.split("."):
+        own = vars(own).get(name, own._modules.get(name)) if isinstance(own, nn.Module) else None
+    if type(own) is not torch.Tensor or own.device != device or own.is_inference():
+        return traced.to(device)
+    return own if (own.shape, own.dtype) == (traced.shape, traced.dtype) else traced.to(device)
+
+
 def _build(
     model: nn.Module,
     call: Call,
@@ -77,7 +90,7 @@ def _build(
         else:
             executables = StagedExecutables(trace, target, name, balanced)
         sources = executables.sources
-        constants = {s: s.constant.to(device) for s in sources if s.constant is not None}
+        constants = {s: _held(model, s.name, s.constant, device) for s in sources if s.constant is not None}
     outputs, domain = results(trace.graph), trace.symbols.domain(call.shapes)
     return Variant(
         executables=executables,

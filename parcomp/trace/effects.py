@@ -9,6 +9,7 @@ from torch import nn
 from parcomp.errors import TraceError
 from parcomp.ir.graph import untraceable
 from parcomp.torch_private import pytree
+from parcomp.trace import huggingface
 from parcomp.trace.settings import settings
 
 
@@ -18,7 +19,8 @@ class Effects:
     def __init__(self, model: nn.Module, arguments: Any) -> None:
         self._model, self._arguments = model, arguments
         self._given = pytree.tree_flatten(arguments)
-        self._settings = settings(model.modules())
+        self._settings = settings(model.modules(), streams=True)
+        self._parts = [(path, module, _parts(module)) for path, module in model.named_modules()]
         self._buffers = [
             (path, module, name, buffer)
             for path, module in model.named_modules()
@@ -29,6 +31,7 @@ class Effects:
     def settle(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
         """Takes forward's results, and returns those for the graph."""
         self._check_arguments()
+        self._check_parts()
         self._check_attributes()
         holders = Counter(id(buffer) for *_, buffer in self._buffers)
         writes = []
@@ -57,8 +60,15 @@ class Effects:
             cause = "it changes a list or dict that it was given, and a graph would not. Return a new one."
             raise _refusal("", self._model, cause)
 
+    def _check_parts(self) -> None:
+        for path, module, before in self._parts:
+            for topic, now in _parts(module).items():
+                if list(map(id, now)) != list(map(id, before[topic])):
+                    cause = f"its {topic} change during forward, which a graph would not repeat."
+                    raise _refusal(path, module, f"{cause} Set them up before compile.")
+
     def _check_attributes(self) -> None:
-        now = settings(self._model.modules())
+        now = settings(self._model.modules(), streams=True)
         for (path, module), old, new in zip(self._model.named_modules(), self._settings, now, strict=True):
             if changed := [key for key in old | new if old.get(key, module) != new.get(key, module)]:
                 raise _refusal(
@@ -67,6 +77,15 @@ class Effects:
                     f"its attribute {changed[0]!r} changes during forward, which a graph would not repeat. "
                     "Return the value, or keep it in a buffer of fixed shape.",
                 )
+
+
+def _parts(module: nn.Module) -> dict[str, list[object]]:
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return {
+        "submodules": [*module._modules.values()],
+        "parameters": [*module._parameters.values()],
+        "hooks": [hook for hook in hooks if not huggingface.is_own_hook(hook)],
+    }
 
 
 def _refusal(path: str, module: nn.Module, cause: str) -> TraceError:

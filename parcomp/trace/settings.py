@@ -2,8 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Hashable, Iterable
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+import pickle
+import random
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -11,6 +17,7 @@ import torch
 from torch import nn
 
 from parcomp.errors import ParcompError
+from parcomp.torch_private import untraced
 from parcomp.trace import huggingface
 from parcomp.trace.signature import PLAIN
 from parcomp.trace.snapshot import Snapshot
@@ -24,16 +31,21 @@ _NOT_SETTINGS = (frozenset(vars(nn.Module())) - {"training"}) | _CACHES | huggin
 # Settings are checked on every call, so they are followed only this deep, and not into larger containers.
 _DEPTH, _LONGEST = 4, 1024
 _ATOMS = frozenset((type(None), bool, int, str))
-_CONTAINERS = (list, tuple, set, frozenset, dict)
-_OPAQUE = (nn.Module, type, ModuleType, FunctionType, MethodType, logging.Logger, torch.optim.Optimizer)
+_CONTAINERS = (list, tuple, set, frozenset, dict, deque)
+_OPAQUE = (type, ModuleType, FunctionType, PurePath, logging.Logger, torch.optim.Optimizer)
+_STREAMS = (Iterator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_LIBRARIES = ("builtins", "torch", "transformers", "peft", "parcomp")
 
 
 Settings = list[dict[str, Hashable]]
 
 
-def settings(modules: Iterable[nn.Module]) -> Settings:
-    """Each module's plain attributes and buffer types, in a form that compares by value."""
-    return _Reader().read(modules)
+def settings(modules: Iterable[nn.Module], streams: bool = False) -> Settings:
+    """Each module's plain attributes and buffer types, in a form that compares by value.
+
+    `streams` adds how far each iterator and random generator has come, which matters only inside forward.
+    """
+    return _Reader(modules, streams).read()
 
 
 class _Identity:
@@ -54,21 +66,26 @@ class _Identity:
 class _Reader:
     """Reads settings, and notes everything mutable that it looked into."""
 
-    def __init__(self) -> None:
-        self._seen: dict[int, Hashable] = {}
+    def __init__(self, modules: Iterable[nn.Module], streams: bool = False) -> None:
+        self._modules, self._streams = list(modules), streams
+        # Each entry keeps its value alive, so that no other can take its id.
+        self._seen: dict[int, tuple[object, Hashable]] = {id(x): (x, _Identity(x)) for x in self._modules}
         self.objects: list[object] = []
         self.containers: list[Collection[object]] = []
         self.summarised: list[object] = []
+        self.slots: list[tuple[object, str]] = []
+        self.classes: dict[type, dict[str, Hashable]] = {}
 
-    def read(self, modules: Iterable[nn.Module]) -> Settings:
+    def read(self) -> Settings:
         found: Settings = []
-        for module in modules:
+        for module in self._modules:
             ignored = _NOT_SETTINGS if found else _NOT_SETTINGS | {"generated_code"}
-            own = {
+            own = self._of_class(type(module)) | {
                 key: value if type(value) in _ATOMS else self._fingerprint(value, _DEPTH)
                 for key, value in vars(module).items()
                 if key not in ignored
             }
+            own["__class__"] = type(module)
             for name, buffer in module._buffers.items():
                 own[name] = None if buffer is None else (buffer.shape, buffer.dtype)
             found.append(own)
@@ -78,8 +95,13 @@ class _Reader:
         if isinstance(value, PLAIN):
             return value if value == value else "nan"
         if id(value) not in self._seen:
-            self._seen[id(value)] = self._describe(value, depth - 1) if depth else _Identity(value)
-        return self._seen[id(value)]
+            self._seen[id(value)] = value, self._describe(value, depth - 1) if depth else _Identity(value)
+        return self._seen[id(value)][1]
+
+    def _of_class(self, kind: type) -> dict[str, Hashable]:
+        if kind not in self.classes:
+            self.classes[kind] = _class_settings(kind)
+        return self.classes[kind]
 
     def _describe(self, value: Any, depth: int) -> Hashable:
         if (summary := _summary(value)) is not None:
@@ -90,26 +112,84 @@ class _Reader:
             if isinstance(value, dict):
                 return tuple([(k, self._fingerprint(v, depth)) for k, v in value.items()])
             return tuple([self._fingerprint(x, depth) for x in value])
-        if isinstance(value, _OPAQUE) or not hasattr(value, "__dict__"):
+        if isinstance(value, _STREAMS) and self._streams:
+            with suppress(Exception):
+                return pickle.dumps(value)
+        if isinstance(value, MethodType):
+            return _Identity(value), self._fingerprint(value.__self__, depth + 1)
+        if isinstance(value, _OPAQUE):
             return _Identity(value)
-        self.objects.append(value)
-        fields = {k: v for k, v in vars(value).items() if k not in huggingface.BOOKKEEPING}
         is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
         if is_record or huggingface.is_config(value):
-            return _Identity(type(value)), self._describe(fields, depth)
-        return _Identity(value), self._describe({k: v for k, v in fields.items() if k[0] != "_"}, depth)
+            return _Identity(type(value)), self._describe(self._fields(value), depth)
+        if _library(type(value)) == "parcomp":  # Its state is the run's, but for a forward that it replaced.
+            return _Identity(value), self._fingerprint(getattr(value, "replaced", None), depth + 1)
+        # What is private and no number or text is mostly a cache.
+        fields = self._fields(value).items()
+        shown = {k: v for k, v in fields if k[0] != "_" or isinstance(v, int | float | str)}
+        return _Identity(value), self._describe(shown, depth)
+
+    def _fields(self, value: Any) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if hasattr(value, "__dict__"):
+            self.objects.append(value)
+            fields |= {k: v for k, v in vars(value).items() if k not in huggingface.BOOKKEEPING}
+        if isinstance(value, nn.Module):  # It is not registered, so its buffers are constants.
+            self.containers += [value._buffers, value._modules]
+            return (
+                {k: v for k, v in fields.items() if k not in _NOT_SETTINGS} | value._buffers | value._modules
+            )
+        if isinstance(value, partial):
+            return fields | {"func": value.func, "args": value.args, "keywords": value.keywords}
+        for kind in (x for x in type(value).__mro__ if "__slots__" in vars(x)):
+            for name in (name for name, x in vars(kind).items() if type(x) is MemberDescriptorType):
+                self.slots.append((value, name))
+                fields[name] = getattr(value, name, None)
+        return fields
+
+
+def _library(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _class_settings(kind: type) -> dict[str, Hashable]:
+    """The plain, public attributes of the user's own classes, which an instance reads as its own."""
+    own = (x for x in reversed(kind.__mro__) if _library(x) not in _LIBRARIES)
+    found = (item for x in own for item in vars(x).items())
+    return {k: v if v == v else "nan" for k, v in found if k[0] != "_" and isinstance(v, PLAIN)}
 
 
 def _summary(value: Any) -> Hashable | None:
     """What stands for a value that is not read item by item, if this is one."""
     if isinstance(value, torch.Tensor):
-        is_constant = not isinstance(value, nn.Parameter) and not value.is_inference()
-        return _Identity(value), value._version if is_constant else 0
+        return _Identity(value), None if isinstance(value, nn.Parameter) else _contents(value)
     if isinstance(value, numpy.ndarray | numpy.generic):
         return value.shape, value.dtype, hash(value.tobytes())
     if isinstance(value, _CONTAINERS) and len(value) > _LONGEST:
         return _Identity(value), len(value)
     return None
+
+
+def _contents(tensor: torch.Tensor) -> Hashable:
+    """A write through `.data` or numpy leaves the version alone, so values count where they come cheap."""
+    version = 0 if tensor.is_inference() else tensor._version
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return version
+    with untraced():
+        is_cheap = tensor.is_cpu and tensor.numel() <= _LONGEST and not tensor.is_quantized
+        return version, tensor.requires_grad, tensor.data_ptr(), _bytes(tensor) if is_cheap else None
+
+
+def _bytes(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).flatten()
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def _ties(modules: Iterable[nn.Module]) -> dict[str, Hashable]:
+    """For each place of a buffer but its first, where that is. A trace reads it there alone."""
+    first: dict[int, int] = {}
+    buffers = enumerate(b for module in modules for b in module._buffers.values() if b is not None)
+    return {str(at): first[id(b)] for at, b in buffers if first.setdefault(id(b), at) != at}
 
 
 class State:
@@ -137,17 +217,23 @@ class State:
         return self._last[1]
 
     def _read_afresh(self) -> tuple[Snapshot, Settings]:
-        reader, modules = _Reader(), self._modules
-        found = reader.read(modules)
+        reader, modules = _Reader(self._modules), self._modules
+        found = reader.read()
+        if ties := _ties(modules):
+            found.append(ties)
+        watched = [*modules, *reader.objects]
+        classes = [kind for kind, plain in reader.classes.items() if plain]
         parameters = [p for module in modules for p in module._parameters.values() if p is not None]
         buffers = [b for module in modules for b in module._buffers.values() if b is not None]
 
         def facts() -> object:
             flags, types = [p.requires_grad for p in parameters], [(b.shape, b.dtype) for b in buffers]
-            return flags, types, list(map(type, reader.objects)), list(map(_summary, reader.summarised))
+            kinds, summaries = list(map(type, watched)), list(map(_summary, reader.summarised))
+            slots = [_Identity(getattr(value, name, None)) for value, name in reader.slots]
+            return flags, types, kinds, summaries, slots, list(map(_class_settings, classes))
 
         tables = [x for m in modules for x in (m._modules, m._parameters, m._buffers, *_hooks(m))]
-        return Snapshot([*modules, *reader.objects], [*tables, *reader.containers], facts), found
+        return Snapshot(watched, [*tables, *reader.containers], facts), found
 
     def _check_structure(self) -> None:
         for name, module, before in zip(self._names, self._modules, self._structure, strict=True):
