@@ -27,9 +27,9 @@ from parcomp.runtime.staged_call import StagedExecutable, run_staged
 from parcomp.runtime.turns import before_turn, turn
 from parcomp.swapping import needs_gradient
 from parcomp.target import Target
-from parcomp.trace.settings import State
 from parcomp.trace.signature import NUM_ITEMS, Call
 from parcomp.trace.skeleton import Installed
+from parcomp.trace.state import State
 from parcomp.tracing import trace_call
 from parcomp.variant import Variant, build_variant
 

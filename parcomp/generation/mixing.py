@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parcomp.trace.watch import call_mixed
+from parcomp.trace.dtypes import call_mixed
 
 
 def mixing(model: nn.Module, compute: torch.dtype) -> AbstractContextManager[Any]:

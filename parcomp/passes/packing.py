@@ -28,7 +28,8 @@ from parcomp.ir.operators import is_random, ops
 from parcomp.ir.program import Kind, Source, Trace
 from parcomp.ir.sizes import Dimension, size
 from parcomp.passes.fuse import with_fused_attention
-from parcomp.passes.rowwise import TOLD_A_SHAPE, Grid, dims, packable, restate_shape
+from parcomp.passes.packable import Grid, packable
+from parcomp.passes.rowwise import TOLD_A_SHAPE, dims, restate_shape
 
 # Sizes for the passes to assume things of. They are round, as those of large calls are.
 _HINTS = {"tokens": 3072, "targets": 2560}

@@ -1,4 +1,4 @@
-"""The Python state of a model that a trace bakes in, and the structure that `compile` fixes."""
+"""The Python state of a model that a trace bakes in."""
 
 import dataclasses
 import logging
@@ -16,11 +16,9 @@ import numpy
 import torch
 from torch import nn
 
-from parcomp.errors import ParcompError
 from parcomp.torch_private import untraced
 from parcomp.trace import huggingface
 from parcomp.trace.signature import PLAIN
-from parcomp.trace.snapshot import Snapshot
 
 # What compile adds to the model it returns.
 ATTACHED = ("plan", "data_rank", "data_size", "generated_code", "num_items", "no_sync")
@@ -45,7 +43,7 @@ def settings(modules: Iterable[nn.Module], streams: bool = False) -> Settings:
 
     `streams` adds how far each iterator and random generator has come, which matters only inside forward.
     """
-    return _Reader(modules, streams).read()
+    return Reader(modules, streams).read()
 
 
 class _Identity:
@@ -63,7 +61,7 @@ class _Identity:
         return id(self.value)
 
 
-class _Reader:
+class Reader:
     """Reads settings, and notes everything mutable that it looked into."""
 
     def __init__(self, modules: Iterable[nn.Module], streams: bool = False) -> None:
@@ -72,9 +70,9 @@ class _Reader:
         self._seen: dict[int, tuple[object, Hashable]] = {id(x): (x, _Identity(x)) for x in self._modules}
         self.objects: list[object] = []
         self.containers: list[Collection[object]] = []
-        self.summarised: list[object] = []
-        self.slots: list[tuple[object, str]] = []
-        self.classes: dict[type, dict[str, Hashable]] = {}
+        self._summarised: list[object] = []
+        self._slots: list[tuple[object, str]] = []
+        self._classes: dict[type, dict[str, Hashable]] = {}
 
     def read(self) -> Settings:
         found: Settings = []
@@ -91,6 +89,12 @@ class _Reader:
             found.append(own)
         return found
 
+    def facts(self) -> object:
+        """The present state of what was read and is not an item of one of `objects` or `containers`."""
+        slots = [_Identity(getattr(value, name, None)) for value, name in self._slots]
+        classes = [_class_settings(kind) for kind, plain in self._classes.items() if plain]
+        return list(map(_summary, self._summarised)), slots, classes
+
     def _fingerprint(self, value: Any, depth: int) -> Hashable:
         if isinstance(value, PLAIN):
             return value if value == value else "nan"
@@ -99,13 +103,13 @@ class _Reader:
         return self._seen[id(value)][1]
 
     def _of_class(self, kind: type) -> dict[str, Hashable]:
-        if kind not in self.classes:
-            self.classes[kind] = _class_settings(kind)
-        return self.classes[kind]
+        if kind not in self._classes:
+            self._classes[kind] = _class_settings(kind)
+        return self._classes[kind]
 
     def _describe(self, value: Any, depth: int) -> Hashable:
         if (summary := _summary(value)) is not None:
-            self.summarised.append(value)
+            self._summarised.append(value)
             return summary
         if isinstance(value, _CONTAINERS):
             self.containers.append(value)
@@ -143,7 +147,7 @@ class _Reader:
             return fields | {"func": value.func, "args": value.args, "keywords": value.keywords}
         for kind in (x for x in type(value).__mro__ if "__slots__" in vars(x)):
             for name in (name for name, x in vars(kind).items() if type(x) is MemberDescriptorType):
-                self.slots.append((value, name))
+                self._slots.append((value, name))
                 fields[name] = getattr(value, name, None)
         return fields
 
@@ -183,83 +187,3 @@ def _contents(tensor: torch.Tensor) -> Hashable:
 def _bytes(tensor: torch.Tensor) -> bytes:
     flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).flatten()
     return flat.view(torch.uint8).numpy().tobytes()
-
-
-def _ties(modules: Iterable[nn.Module]) -> dict[str, Hashable]:
-    """For each place of a buffer but its first, where that is. A trace reads it there alone."""
-    first: dict[int, int] = {}
-    buffers = enumerate(b for module in modules for b in module._buffers.values() if b is not None)
-    return {str(at): first[id(b)] for at, b in buffers if first.setdefault(id(b), at) != at}
-
-
-class State:
-    """A compiled model's settings, which may change, and its modules, hooks and parameters, which may not."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._names, self._modules = zip(*model.named_modules(), strict=True)
-        self._structure = [_structure(module) for module in self._modules]
-        self._last: tuple[Snapshot, Settings] | None = None
-        self._flags = [(name, p, p.requires_grad) for name, p in model.named_parameters()]
-        self._flipped: str | None = None
-
-    def read(self) -> Settings:
-        """The very same list for as long as nothing changes. The device may be idle while this runs."""
-        if self._last is None or not self._last[0].holds():
-            self._check_structure()
-            self._flipped = next((name for name, p, flag in self._flags if p.requires_grad != flag), None)
-            self._last = self._read_afresh()
-        # Without gradients the flags decide nothing, and PEFT flips them to disable or switch adapters.
-        if self._flipped and torch.is_grad_enabled():
-            raise ParcompError(
-                f"requires_grad of {self._flipped!r} changed after parcomp.compile, which fixes it. Make the "
-                "change first, then compile; or, as inside disable_adapter(), call under torch.no_grad()."
-            )
-        return self._last[1]
-
-    def _read_afresh(self) -> tuple[Snapshot, Settings]:
-        reader, modules = _Reader(self._modules), self._modules
-        found = reader.read()
-        if ties := _ties(modules):
-            found.append(ties)
-        watched = [*modules, *reader.objects]
-        classes = [kind for kind, plain in reader.classes.items() if plain]
-        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
-        buffers = [b for module in modules for b in module._buffers.values() if b is not None]
-
-        def facts() -> object:
-            flags, types = [p.requires_grad for p in parameters], [(b.shape, b.dtype) for b in buffers]
-            kinds, summaries = list(map(type, watched)), list(map(_summary, reader.summarised))
-            slots = [_Identity(getattr(value, name, None)) for value, name in reader.slots]
-            return flags, types, kinds, summaries, slots, list(map(_class_settings, classes))
-
-        tables = [x for m in modules for x in (m._modules, m._parameters, m._buffers, *_hooks(m))]
-        return Snapshot(watched, [*tables, *reader.containers], facts), found
-
-    def _check_structure(self) -> None:
-        for name, module, before in zip(self._names, self._modules, self._structure, strict=True):
-            now = _structure(module)
-            if now != before:
-                topics = ("submodules", "parameters", "hooks")
-                topic = next(topic for topic, a, b in zip(topics, before, now, strict=True) if a != b)
-                raise ParcompError(
-                    f"the {topic} of {repr(name) if name else 'the model'} changed after parcomp.compile, "
-                    "which fixes them. Make the change first, then compile."
-                )
-
-
-def _hooks(module: nn.Module) -> tuple[Collection[int], ...]:
-    return (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-
-
-def _structure(module: nn.Module) -> tuple[list[Any], ...]:
-    parameters = [p for p in module._parameters.values() if p is not None]
-    return (
-        list(module._modules.values()),
-        [id(p) for p in parameters],
-        [hook for hooks in _hooks(module) for hook in hooks],
-    )

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from parcomp.trace.settings import State, settings
+from parcomp.trace.settings import settings
+from parcomp.trace.state import State
 
 
 @dataclass
