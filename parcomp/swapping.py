@@ -2,6 +2,7 @@
 
 A model can reach a tensor where no swap can follow: through a closure, a global, a tuple or a view. A trace
 takes that for a constant, which has no gradient and keeps its value when the weights change.
+A call is refused too where it needs a trait of the old tensors that the new ones lack, such as shared memory.
 """
 
 from bisect import bisect_left
@@ -20,7 +21,7 @@ from parcomp.ir.graph import placeholders
 from parcomp.ir.program import Kind, Trace
 from parcomp.trace.signature import overrides_functions
 
-# For each compiled model, the tensors that it had before and that something still holds, with their names.
+# For each compiled model, the tensors that it had before and their memory, while anything holds them.
 _old: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDictionary()
 
 
@@ -38,7 +39,7 @@ _lost: WeakKeyDictionary[nn.Module, list[_Loss]] = WeakKeyDictionary()
 def swap_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Puts each new tensor wherever its name's old one was, so ties are kept."""
     old = WeakIdKeyDictionary()
-    old.update((view, name) for _, name, view in _views(model))
+    old.update(_by_memory(_registered(model)).items())
     old.update((tensor, name) for name, tensor in _registered(model))
     _old[model], _lost[model] = old, list(_losses(model))
     new = {id(tensor): tensors[name] for name, tensor in _registered(model)}
@@ -57,23 +58,27 @@ def swap_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def old_tensors_uncopied(model: nn.Module) -> Iterator[None]:
-    """Tracing copies the model, and `check_constants` would not know the copy of an old tensor."""
-    views = (view for *_, view in _views(model))
-    tensors = {id(tensor): tensor for tensor in (*_old.get(model, ()), *views)}.values()
-    for tensor in tensors:
-        vars(tensor)["__deepcopy__"] = lambda memo, same=tensor: same
+    """Tracing copies the model, and `check_constants` would not know a view in a copy of its memory."""
+    kept = list(_owners(model))
+    for each in kept:
+        vars(each)["__deepcopy__"] = lambda memo, same=each: same
     try:
         yield
     finally:
-        for tensor in tensors:
-            del vars(tensor)["__deepcopy__"]
+        for each in kept:
+            del vars(each)["__deepcopy__"]
 
 
 def check_constants(model: nn.Module, trace: Trace) -> None:
     """None may lie in the memory of a parameter or a buffer, from before compile or since."""
-    old = ((name, tensor) for tensor, name in _old.get(model, {}).items())
-    owners = _by_memory([*old, *_registered(model)])
-    views = {path: name for path, name, _ in _views(model)}
+    owners = _owners(model)
+    # An attribute is known by its path too: the trace may hold a copy on the CPU, or one from the cache.
+    views = {
+        f"{prefix}.{key}".removeprefix("."): owners.get(_memory(value))
+        for prefix, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is Tensor
+    }
     for source in (node.meta["source"] for node in placeholders(trace.graph)):
         if source.constant is None:
             continue
@@ -140,21 +145,9 @@ def _registered(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(), *model.named_buffers()]
 
 
-def _views(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    """Attributes and their items that lie in a registered tensor's memory, as its `.data` does.
-
-    Each is (the attribute's path, that tensor's name, the view).
-    """
-    owners, old = _by_memory(_registered(model)), _old.get(model, WeakIdKeyDictionary())
-    buffers = set(map(id, model.buffers()))
-    for prefix, module in model.named_modules():
-        for key, value in vars(module).items():
-            items = (
-                value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-            )
-            for x in (x for x in items if type(x) is Tensor and id(x) not in buffers):
-                if name := owners.get(_memory(x)) or old.get(x):
-                    yield f"{prefix}.{key}".removeprefix("."), name, x
+def _owners(model: nn.Module) -> dict[object, str]:
+    """Parameters' and buffers' names by their memory. One from before compile is a key itself too."""
+    return dict(_old.get(model, {}).items()) | _by_memory(_registered(model))
 
 
 def _by_memory(named: Iterable[tuple[str, Tensor]]) -> dict[object, str]:

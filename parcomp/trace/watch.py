@@ -145,6 +145,8 @@ class Watch(TorchFunctionMode):
             return args[0] if func is torch.Tensor.requires_grad_ else None
         if func is F.embedding and kwargs.get("sparse"):
             raise Refused("its embedding has sparse gradients, which cannot be sharded. Set sparse=False.")
+        if getattr(func, "__name__", "") == "_vmap_increment_nesting":
+            raise Refused("it uses torch.vmap. Broadcast, or fold that dimension into the batch.")
         if isinstance(kwargs.get("generator"), torch.Generator):
             raise Refused("it draws from a torch.Generator. Leave that out, or pass the draw as an argument.")
         if func is torch.Tensor.cuda:

@@ -1,5 +1,7 @@
 """A call is refused where it depends on a trait that compile's tensors, or a trace's, would lack."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -28,9 +30,20 @@ def times_mark(model, x):
     return x * getattr(model.held, "gain", 1)
 
 
+def closing_over_a_view(model):
+    view = model.linear.bias.detach()
+    return lambda: view
+
+
 TRAITS = {
     "view of a buffer": (lambda m: m.mean[:], times, "reads mean through"),
     "listed view": (lambda m: [m.linear.bias.data], lambda m, x: x * m.held[0], "reads linear.bias through"),
+    "view in a closure": (closing_over_a_view, lambda m, x: x * m.held(), "reads linear.bias through"),
+    "view deep in an object": (
+        lambda m: SimpleNamespace(rows=([m.linear.weight.detach()[0]],)),
+        lambda m, x: x * m.held.rows[0][0],
+        "reads linear.weight through",
+    ),
     "parameter in a parameter": (
         lambda m: nn.Parameter(m.linear.weight.data.t()),
         lambda m, x: x @ m.held,

@@ -37,6 +37,7 @@ BODIES = {
     "generator": (lambda m, x: x * torch.rand(8, generator=torch.Generator()), "torch.Generator"),
     "caught branch": (catching(lambda x: bool(x.sum() > 0)), "reads a tensor's values"),
     "caught hook": (catching(lambda x: x.register_hook(torch.neg)), "hook"),
+    "vmap": (lambda m, x: torch.vmap(torch.sin)(x), "uses torch.vmap"),
     "set_": (lambda m, x: x * m.mean.set_(m.mean * 2), "set_"),
     "transposed buffer": (lambda m, x: x @ m.held.t_(), "t_"),
 }
