@@ -84,9 +84,8 @@ def stall(run, count, folder, waits_in):
     report = report_of(run, folder)
     assert re.match(r"rank 0 waited for 1 s for rank 1 ", report), report
     assert re.search(rf"rank 0 on \S+: in {waits_in}", report), report
-    assert re.search(
-        r"rank 1 on \S+: in no collective of parcomp's, at \S+small.py:\d+ in wait_for", report
-    ), report
+    line = r"(\S+ in \S+, called from )?\S+small.py:\d+ in wait_for"  # It polls, so it may be inside pathlib.
+    assert re.search(rf"rank 1 on \S+: in no collective of parcomp's, at {line}", report), report
 
 
 def fail_alone(run, count, folder, waits_in):
