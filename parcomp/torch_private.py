@@ -1,5 +1,6 @@
 """Every private torch name that parcomp imports, so that an upgrade breaks one module and one test."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -9,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as clipping_foreach_types
@@ -46,6 +49,7 @@ __all__ = [
     "set_allocator_settings",
     "shape_config",
     "size_functions",
+    "sized_slices",
     "sympy_interp",
     "timeout_of",
     "untraced",
@@ -72,6 +76,34 @@ def untraced() -> Iterator[None]:
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
     with torch._C.DisableTorchFunction(), modes:
         yield
+
+
+@contextmanager
+def sized_slices() -> Iterator[None]:
+    """Before 2.13, torch takes the size of `x[:, :4]` to depend on data if `x` might be shorter.
+
+    There, how a slice's bounds fall in the example becomes a condition of the trace.
+    """
+    rules, operator = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
+    rule = rules[operator]
+
+    def decided(
+        mode: Any, func: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    ) -> Any:
+        size = x.size(dim)
+        with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+            is_open = end is None or (isinstance(end, int) and end == sys.maxsize)
+            first = 0 if start is None else fake_impls._compute_slice_index(size, start)
+            last = size if is_open else fake_impls._compute_slice_index(size, end)
+            if first is not None and last is not None:
+                guard_or_false(last >= first)
+        return rule(mode, func, x, dim, start, end, step)
+
+    rules[operator] = decided if torch.__version__ < "2.13" else rule
+    try:
+        yield
+    finally:
+        rules[operator] = rule
 
 
 def allocator_settings() -> str:

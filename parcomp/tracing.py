@@ -13,7 +13,7 @@ from parcomp.ir.program import Trace
 from parcomp.plan import Plan, limits
 from parcomp.runtime.shards import DTYPES
 from parcomp.swapping import check_constants, check_registered, old_tensors_uncopied
-from parcomp.torch_private import shape_config
+from parcomp.torch_private import shape_config, sized_slices
 from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
 
@@ -24,6 +24,7 @@ def compiling(device: torch.device) -> Iterator[None]:
     grad = torch.is_grad_enabled()
     with (
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        sized_slices(),
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
         torch.autocast(device.type, enabled=False),
