@@ -78,7 +78,10 @@ def following_functions(compute: torch.dtype) -> Iterator[None]:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if is_kept_whole(function) or threading.get_ident() != tracer:
             return super(base, function).apply(*args, **kwargs)
-        if not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)):
+        has_gradient = torch.is_grad_enabled() and any(
+            isinstance(x, Tensor) and x.requires_grad for x in args
+        )
+        if not has_gradient or _only_keeps_inputs(function):
             # torch turns gradients off for its forward too, but in a way that leaves no mark in the graph.
             with torch.no_grad():
                 return super(base, function).apply(*args, **kwargs)
@@ -96,6 +99,11 @@ def following_functions(compute: torch.dtype) -> Iterator[None]:
     for function, tensor, version in versions:
         if tensor._version != version:
             raise _refusal(function, "that keeps a tensor which forward later changes", "Keep a clone.")
+
+
+def _only_keeps_inputs(function: type) -> bool:
+    """Part of non-reentrant checkpointing in torch 2.11. Under `no_grad` it switches that off."""
+    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
 
 
 def _refusal(function: type, cause: str, instead: str = _INSTEAD) -> Refused:

@@ -47,6 +47,8 @@ def check(use):
 
 @pytest.mark.parametrize("use", [use for use in USES if use != "tuple"])
 def test_an_alias_keeps_its_own_backward(use):
+    if "keyword" in use and torch.__version__ < "2.13":
+        pytest.skip("this torch's Function.apply takes no keywords")
     before = reverse, Aliases.on_class, Aliases.in_list[0]
     check(use)
     assert all(x is y for x, y in zip(before, (reverse, Aliases.on_class, Aliases.in_list[0]), strict=True))
