@@ -80,9 +80,9 @@ def untraced() -> Iterator[None]:
 
 @contextmanager
 def sized_slices() -> Iterator[None]:
-    """Before 2.13, torch takes the size of `x[:, :4]` to depend on data if `x` might be shorter.
+    """How a slice's bounds fall in the traced call becomes a condition of the trace.
 
-    There, how a slice's bounds fall in the example becomes a condition of the trace.
+    torch would take the size of `x[:, : seq - 2]` to depend on data, and not see that of `x[:, 1:2]` to be 1.
     """
     rules, operator = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
     rule = rules[operator]
@@ -90,20 +90,31 @@ def sized_slices() -> Iterator[None]:
     def decided(
         mode: Any, func: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
     ) -> Any:
-        size = x.size(dim)
-        with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
-            is_open = end is None or (isinstance(end, int) and end == sys.maxsize)
-            first = 0 if start is None else fake_impls._compute_slice_index(size, start)
-            last = size if is_open else fake_impls._compute_slice_index(size, end)
-            if first is not None and last is not None:
-                guard_or_false(last >= first)
-        return rule(mode, func, x, dim, start, end, step)
+        if not (span := _span(x.size(dim), start, end, step)):
+            return rule(mode, func, x, dim, start, end, step)
+        sizes, strides = list(x.shape), list(x.stride())
+        offset = x.storage_offset() + span[0] * strides[dim]
+        sizes[dim], strides[dim] = span[1], strides[dim] * step
+        return x.as_strided(sizes, strides, offset)
 
-    rules[operator] = decided if torch.__version__ < "2.13" else rule
+    rules[operator] = decided
     try:
         yield
     finally:
         rules[operator] = rule
+
+
+def _span(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any] | None:
+    """Where a slice starts and how many it takes. None if that depends on data, or the step is not valid."""
+    with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        is_open = end is None or (isinstance(end, int) and end == sys.maxsize)
+        first = 0 if start is None else fake_impls._compute_slice_index(size, start)
+        last = size if is_open else fake_impls._compute_slice_index(size, end)
+        if first is None or last is None or not guard_or_false(step > 0):
+            return None
+        if guard_or_false(last >= first):
+            return first, (last - first + step - 1) // step
+        return (first, 0) if guard_or_false(last < first) else None
 
 
 def allocator_settings() -> str:

@@ -34,7 +34,7 @@ from parcomp.ir.graph import (
     shape,
     val,
 )
-from parcomp.ir.sizes import SYMBOLIC, size
+from parcomp.ir.sizes import SYMBOLIC, Size, size
 from parcomp.torch_private import HigherOrderOperator
 
 _DROPPED = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
@@ -42,6 +42,7 @@ _RESHAPES = (
     *(aten.view, aten._unsafe_view, aten.view_as),
     *(aten.reshape, aten.reshape_as, aten.flatten, aten.ravel),
 )
+_POOLS = {aten.adaptive_avg_pool1d: 1, aten.adaptive_avg_pool2d: 2, aten.adaptive_avg_pool3d: 3}
 
 
 class _Tie(enum.Enum):
@@ -87,6 +88,14 @@ def functionalise(
 
 def _changes_layout(node: Node) -> bool:
     return torch.Tag.inplace_view in getattr(node.target, "tags", ())
+
+
+def _check_squeeze(node: Node) -> None:
+    """Asking makes the graph conditional on the answer, which torch's own tracing does not."""
+    sizes, named = val(node.all_input_nodes[0]).shape or (1,), arguments(node).get("dim")
+    for dim in range(len(sizes)) if named is None else [named] if isinstance(named, int) else named:
+        if sizes[dim] == 1 and isinstance(size(sizes[dim]), Size):
+            raise refusal(node, "it squeezes a size that is 1 only at some lengths. Use reshape.")
 
 
 class _Rewriter:
@@ -199,9 +208,12 @@ class _Rewriter:
             node = self.copy(old, aten.reshape.default, (args[0], shape(old)), {})
             return _Alias(node, first if aliasing.reshapes_in_place(old) else None)
         if op is aten.squeeze or op is aten.squeeze_:
-            # Asking makes the graph conditional on the answer, which torch's own tracing does not.
-            [bool(n == 1) for n in val(args[0]).shape]
+            _check_squeeze(old)
             return _Alias(self.copy(old, aten.reshape.default, (args[0], shape(old)), {}), first)
+        if op in _POOLS and args[1] == [1] * _POOLS[op]:
+            # torch does so too, and then sets the mean's strides if the argument has its channels last.
+            pooled = list(range(-_POOLS[op], 0))
+            return _Alias(self.copy(old, aten.mean.dim, (args[0], pooled, True), {}))
         if op in (aten.as_strided, aten.as_strided_):
             raise refusal(old, "as_strided depends on how tensors lie in memory. Use unfold or indexing.")
         if op in (aten.batch_norm, aten.instance_norm) and arguments(old)["running_mean"] is not None:

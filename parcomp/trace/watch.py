@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from parcomp.torch_private import pytree, saving_hook
 from parcomp.trace.chance import Certainties
 from parcomp.trace.dtypes import call_mixed
+from parcomp.trace.sizes import decide_signs, with_plain_ones
 
 # No model would choose one of these, so a forward that seeds is noticed. Fake tensors draw nothing, so each
 # call moves on to the next, and a forward that puts back an earlier state is noticed too.
@@ -162,10 +163,12 @@ class Watch(TorchFunctionMode):
         self._mark_grad_mode(func, args)
         if torch.is_inference_mode_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+        decide_signs(func, args)
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
             result = call_mixed(self._compute, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
+        result = with_plain_ones(result)
         self._certainties.note(func, args, tensors, result)
         if isinstance(result, torch.Tensor):
             self._move_on()

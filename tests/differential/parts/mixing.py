@@ -7,6 +7,11 @@ from torch import nn
 from tests.differential.parts.registry import WIDTH, linear, numbered, part, plain
 
 
+def squeezed(few, dim):
+    """Up to a size of eight there is one, which is squeezed and broadcast."""
+    return (few.squeeze(0) if few.shape[0] == 1 else few.mean(0)).softmax(0).unsqueeze(dim)
+
+
 def mixing(family, dim):
     first = (slice(None),) * dim + (slice(None, 1),)
     functions = {
@@ -23,6 +28,7 @@ def mixing(family, dim):
         "fixed": lambda x, y: x / int(x.shape[dim]) + y,
         "branching": lambda x, y: x.tanh() if x.shape[dim] > 3 else x + y,
         "every other": lambda x, y: x + y.movedim(dim, 0)[::2].mean(0).unsqueeze(dim),
+        "one in eight": lambda x, y: x * squeezed(y.movedim(dim, 0)[::8], dim),
         "numbered": lambda x, y: x + numbered(x, dim).sin(),
         "indexed": lambda x, y: x.index_select(dim, torch.arange(x.shape[dim]) // 2),
         "doubled": lambda x, y: torch.cat([x, y], dim).tanh().unflatten(dim, (2, -1)).mean(dim),
