@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -10,6 +11,7 @@ import parcomp
 import parcomp.checkpoint
 from parcomp.cli.app import app
 from parcomp.cli.presets import PRESETS
+from parcomp.dispatch import Dispatcher
 from parcomp.trace.settings import ATTACHED
 
 PINNED = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
@@ -27,7 +29,10 @@ def members(name, kind):
     if issubclass(kind, Exception):
         yield f"{name} derives from {kind.__base__.__name__}"
         return
-    if kind not in (parcomp.Report, parcomp.checkpoint.PendingSave):  # Only parcomp makes these.
+    if kind in (parcomp.Plan, parcomp.Cluster):  # Their signature is that of a `__new__` that checks names.
+        yield f"{name}()"
+        yield from (f"{name}({field.name}={field.default!r})" for field in dataclasses.fields(kind))
+    elif kind not in (parcomp.Report, parcomp.checkpoint.PendingSave):  # Only parcomp makes these.
         yield from arguments(name, kind)
     elif dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
@@ -53,6 +58,10 @@ def surface():
     for name, value in exported.items():
         yield from (members if inspect.isclass(value) else arguments)(f"parcomp.{name}", value)
     yield from (f"model.{name}" for name in ATTACHED)
+    for name in ("num_items", "no_sync"):
+        yield from arguments(f"model.{name}", getattr(Dispatcher, name))
+    source = "".join(path.read_text() for path in Path(parcomp.__file__).parent.rglob("*.py"))
+    yield from (f"variable {name}" for name in re.findall(r'"(PARCOMP_\w+)"', source))
     yield from (f"preset {name}" for name in PRESETS)
     yield from flags("$ parcomp", typer.main.get_command(app))
 

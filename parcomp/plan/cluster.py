@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from parcomp.errors import PlanError
 from parcomp.plan import limits, spelling
-from parcomp.plan.files import SUFFIXES, read_fields, write_fields
+from parcomp.plan.files import SUFFIXES, read_fields, without_version, write_fields
 from parcomp.plan.hardware import GPUS, PRESETS, Constants, resembling, usual_latency_us
 from parcomp.plan.names import check_names, nearest
 
@@ -131,13 +131,7 @@ def names_a_file(spec: str | os.PathLike[str]) -> bool:
 
 def from_table(table: Mapping[Any, Any]) -> Cluster:
     """The cluster that a file, or a table in a plan file, describes."""
-    values = spelling.respelt(table)
-    # First, since a later version may have keys that this one does not know.
-    version = spelling.whole(values.pop("version", VERSION))
-    if type(version) is not int or version < 1:
-        raise PlanError(f"version={version!r} is not valid. Use version={VERSION}, or leave it out.")
-    if version > VERSION:
-        raise PlanError(f"is in version {version} of the format, and this reads {VERSION}. Upgrade parcomp.")
+    values = without_version(table, VERSION)
     check_names(values, ["preset", *(field.name for field in fields(Cluster))], "cluster")
     if "preset" not in values and "gpu" not in values:
         raise PlanError(f"the cluster names no GPU. Set gpu ({', '.join(GPUS)}) or preset.")

@@ -9,11 +9,14 @@ from typing import Any, Literal, Self
 
 from parcomp.errors import PlanError
 from parcomp.plan.cluster import Cluster, from_table, names_a_file
-from parcomp.plan.files import read_fields, write_fields
+from parcomp.plan.files import read_fields, without_version, write_fields
 from parcomp.plan.names import check_names
 from parcomp.plan.pins import Pins
 from parcomp.plan.sagemaker import translate
 from parcomp.plan.values import ALLOWED, check_value, is_whole, meant
+
+# Of plan files. Raise it only for a change that an older release would misread, and keep reading the old.
+VERSION = 1
 
 # The degrees that split a model's computation. Reports name the last three only where a plan has them.
 AXES = ("tp", "cp", "ep", "pp")
@@ -93,7 +96,7 @@ class Plan:
 
     @classmethod
     def _of(cls, given: Mapping[str, Any], folder: Path, source: str) -> Self:
-        typed, account = translate(given)
+        typed, account = translate(without_version(given, VERSION))
         check_names(typed, ALLOWED, "plan")
         heading = f"{source} is read as a configuration of SageMaker's SMP v2:"
         remarks = ["\n  ".join((heading, *account))] if account else []
@@ -108,13 +111,12 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `load` reads, in the format that its name ends in. Defaults are left out."""
         values, defaults = self.to_dict(), Plan().to_dict()
-        # A file that sets no field is refused.
-        values = {name: x for name, x in values.items() if x != defaults[name]} or {"shard": self.shard}
+        values = {name: x for name, x in values.items() if x != defaults[name]}
         if isinstance(self.cluster, str | os.PathLike) and names_a_file(self.cluster):
             cluster, folder = Path(os.path.expanduser(self.cluster)).absolute(), Path(path).absolute().parent
             beside = cluster.is_relative_to(folder)
             values["cluster"] = os.fspath(cluster.relative_to(folder) if beside else cluster)
-        write_fields(path, values)
+        write_fields(path, {"version": VERSION, **values})
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as JSON holds it. `Plan(**plan.to_dict())` is the same plan."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from parcomp.atomic import write_whole
 from parcomp.errors import PlanError
-from parcomp.plan import limits
+from parcomp.plan import limits, spelling
 from parcomp.plan.languages import JSON, TOML, YAML, Language
 
 _LANGUAGES = {".toml": TOML, ".yaml": YAML, ".yml": YAML, ".json": JSON}
@@ -28,6 +28,17 @@ def read_fields(path: str | os.PathLike[str], kind: str = "plan") -> dict[Any, A
             f"expected a mapping from {kind} fields to values, found {reprlib.repr(values)}. "
             + _language(path, kind).rules
         )
+    return values
+
+
+def without_version(table: Mapping[Any, Any], newest: int) -> dict[Any, Any]:
+    """The other keys, respelt. This check comes first, since a later version may have keys that are unknown."""
+    values = spelling.respelt(table)
+    version = spelling.whole(values.pop("version", 1))
+    if type(version) is not int or version < 1:
+        raise PlanError(f"version={version!r} is not valid. Use version={newest}, or leave it out.")
+    if version > newest:
+        raise PlanError(f"is in version {version} of the format, and this reads {newest}. Upgrade parcomp.")
     return values
 
 

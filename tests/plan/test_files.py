@@ -1,4 +1,6 @@
 import re
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -123,3 +125,18 @@ def test_unreadable_file_is_a_plan_error(tmp_path):
         Plan.load(str(tmp_path / "absent.toml"))
     with pytest.raises(PlanError, match="Save it as UTF-8"):
         load(tmp_path, "plan.toml", "# café", encoding="latin-1")
+
+
+def test_a_file_of_version_one_with_every_key_loads():
+    path = Path(__file__).with_name("plan_version_1.toml")
+    stored = tomllib.loads(path.read_text())
+    assert stored.pop("version") == 1
+    assert stored.items() <= Plan.load(path).to_dict().items()
+
+
+def test_a_saved_plan_has_its_version_and_a_later_one_is_refused(tmp_path):
+    Plan().save(tmp_path / "plan.toml")
+    assert tomllib.loads((tmp_path / "plan.toml").read_text()) == {"version": 1}
+    assert Plan.load(tmp_path / "plan.toml") == Plan()
+    with pytest.raises(PlanError, match=r"version 2 of the format.*Upgrade parcomp"):
+        load(tmp_path, "later.toml", "version = 2\nnew_key = 1")
