@@ -32,7 +32,7 @@ def read_fields(path: str | os.PathLike[str], kind: str = "plan") -> dict[Any, A
 
 
 def without_version(table: Mapping[Any, Any], newest: int) -> dict[Any, Any]:
-    """The other keys, respelt. This check comes first, since a later version may have keys that are unknown."""
+    """The other keys, respelt. Call it before checking them, since a later version may have more."""
     values = spelling.respelt(table)
     version = spelling.whole(values.pop("version", 1))
     if type(version) is not int or version < 1:
