@@ -33,6 +33,7 @@ __all__ = [
     "active_modes",
     "allocator_settings",
     "are_transforms_active",
+    "can_view",
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
@@ -115,6 +116,11 @@ def _span(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any] | None:
         if guard_or_false(last >= first):
             return first, (last - first + step - 1) // step
         return (first, 0) if guard_or_false(last < first) else None
+
+
+def can_view(x: torch.Tensor, shape: Any) -> bool:
+    with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        return fake_impls._compute_stride(x.shape, x.stride(), shape, size_oblivious=True) is not None
 
 
 def allocator_settings() -> str:

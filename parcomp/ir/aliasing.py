@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from parcomp.ir.graph import arguments, aten, is_item, packet, schema, val
 from parcomp.ir.sizes import same
-from parcomp.torch_private import enable_python_dispatcher
+from parcomp.torch_private import can_view, enable_python_dispatcher
 
 CASTS = (aten.to, aten.type_as)
 # These are there so that pieces can be written to as tensors of their own, as in torch's recurrent cells.
@@ -57,6 +57,11 @@ def reshapes_in_place(node: Node) -> bool:
     if packet(node) in (aten.view, aten.view_as) or _share_memory(node, source):
         return True
     return source.op == "placeholder" and bool(val(source).is_contiguous())
+
+
+def is_view_after_all(reshape: Node) -> bool:
+    """A trace copies unless a view is possible at all sizes. This asks of the traced ones, under a guard."""
+    return can_view(val(reshape.all_input_nodes[0]), val(reshape).shape)
 
 
 def _has_nothing_to_do(node: Node) -> bool:

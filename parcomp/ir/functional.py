@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from parcomp.ir import aliasing, writes
@@ -44,6 +45,9 @@ _RESHAPES = (
 )
 _POOLS = {aten.adaptive_avg_pool1d: 1, aten.adaptive_avg_pool2d: 2, aten.adaptive_avg_pool3d: 3}
 
+# Reshapes that the trace took for copies. Memory is shared across them only where all are views after all.
+_Copies = tuple[Node, ...]
+
 
 class _Tie(enum.Enum):
     """How a tensor shares the memory of its parent."""
@@ -62,13 +66,17 @@ class _Alias:
     tie: _Tie = _Tie.VIEW
     version: int = field(init=False, default=0)  # how many writes to its memory `node` has seen
     root: "_Alias" = field(init=False)
-    # Of a root: those that share its memory and cannot follow a write to it, and the write that it missed.
-    strangers: list["_Alias"] = field(init=False, default_factory=list, repr=False)
-    missed: Node | None = field(init=False, default=None)
+    # Of a root: those that share its memory and cannot follow a write to it, and the writes that it missed.
+    strangers: list[tuple["_Alias", _Copies]] = field(init=False, default_factory=list, repr=False)
+    missed: list[tuple[Node, _Copies]] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.root = self.parent.root if self.parent else self
         self.version = self.root.version
+
+    def estrange(self, other: "_Alias", copies: _Copies = ()) -> None:
+        self.root.strangers.append((other.root, copies))
+        other.root.strangers.append((self.root, copies))
 
 
 def functionalise(
@@ -94,6 +102,10 @@ def _check_squeeze(node: Node) -> None:
     """Asking makes the graph conditional on the answer, which torch's own tracing does not."""
     sizes, named = val(node.all_input_nodes[0]).shape or (1,), arguments(node).get("dim")
     for dim in range(len(sizes)) if named is None else [named] if isinstance(named, int) else named:
+        if free_unbacked_symbols(sizes[dim]):
+            raise refusal(
+                node, "it squeezes a size that depends on a tensor's values. Use torch.where or a mask."
+            )
         if sizes[dim] == 1 and isinstance(size(sizes[dim]), Size):
             raise refusal(node, "it squeezes a size that is 1 only at some lengths. Use reshape.")
 
@@ -130,8 +142,7 @@ class _Rewriter:
                 last = newest(self.graph)
                 env[old] = self.operate(old, env, grad)
                 if whole := aliasing.cut_unsafely_from(old):
-                    env[whole].root.strangers.append(env[old].root)
-                    env[old].root.strangers.append(env[whole].root)
+                    env[whole].estrange(env[old])
                 for new in added_since(self.graph, last):
                     inherit(new, old)
         raise AssertionError("a graph ends with its output")
@@ -149,11 +160,13 @@ class _Rewriter:
         """A tensor's value now. A view is taken again if its memory has been written since."""
         if not isinstance(alias, _Alias):
             return alias
-        if alias.root.missed:
-            cause = (
-                "it writes to memory that unsafe_chunk or unsafe_split shares, and that is read afterwards."
-            )
-            raise refusal(alias.root.missed, f"{cause} Compute a new tensor.")
+        for write, copies in alias.root.missed:
+            if all(map(aliasing.is_view_after_all, copies)):
+                by = (
+                    "a reshape shares only at some sizes" if copies else "unsafe_chunk or unsafe_split shares"
+                )
+                cause = f"it writes to memory that {by}, and that is read afterwards."
+                raise refusal(write, f"{cause} Compute a new tensor.")
         if alias.parent and alias.version != alias.root.version:
             alias.node, alias.version = self.retake(alias, self.read(alias.parent)), alias.root.version
         return alias.node
@@ -205,8 +218,7 @@ class _Rewriter:
         if op in aliasing.CASTS:
             return _Alias(call(self.graph, aten._to_copy.default, args[0], dtype=val(old).dtype))
         if op in _RESHAPES and old.target is not aten.view.dtype:
-            node = self.copy(old, aten.reshape.default, (args[0], shape(old)), {})
-            return _Alias(node, first if aliasing.reshapes_in_place(old) else None)
+            return self.reshape(old, first)
         if op is aten.squeeze or op is aten.squeeze_:
             _check_squeeze(old)
             return _Alias(self.copy(old, aten.reshape.default, (args[0], shape(old)), {}), first)
@@ -235,6 +247,15 @@ class _Rewriter:
             return _Alias(node, None if op is aten.contiguous else first)
         return _Alias(node, shared[0], _Tie.UNDECLARED) if shared else _Alias(node)
 
+    def reshape(self, old: Node, source: _Alias) -> _Alias:
+        node = self.copy(old, aten.reshape.default, (self.read(source), shape(old)), {})
+        if aliasing.reshapes_in_place(old):
+            return _Alias(node, source)
+        result = _Alias(node)
+        for other, copies in [(source, ()), *source.root.strangers]:
+            result.estrange(other, (*copies, old))
+        return result
+
     def copy(self, old: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         value = old.meta.get("val")
@@ -261,8 +282,8 @@ class _Rewriter:
             alias = alias.parent
         alias.node = value
         alias.version += 1
-        for stranger in alias.strangers:
-            stranger.missed = old
+        for stranger, copies in alias.strangers:
+            stranger.missed.append((old, copies))
 
     def normalise(self, old: Node, env: dict[Node, Any], args: tuple[Any, ...]) -> _Alias:
         """Batch and instance norm write their running statistics, though their schemas do not say so."""

@@ -12,10 +12,10 @@ from parcomp.torch_private import pytree
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__, torch.Tensor.select, torch.select)
 
 
-def decide_signs(func: Any, args: Any) -> None:
+def decide_signs(func: Any, arguments: Any) -> None:
     """An index such as `seq - 2` counts from the end if it is negative."""
     if func in _INDEXING:
-        for index in pytree.tree_leaves(args[1:]):
+        for index in pytree.tree_leaves(arguments):
             if isinstance(index, torch.SymInt) and index.node.hint is not None:
                 bool(index >= 0)
 

@@ -163,7 +163,7 @@ class Watch(TorchFunctionMode):
         self._mark_grad_mode(func, args)
         if torch.is_inference_mode_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-        decide_signs(func, args)
+        decide_signs(func, (args, kwargs))
         if len({t.dtype for t in tensors if t.is_floating_point()}) > 1 and self._compute != torch.float32:
             result = call_mixed(self._compute, func, args, kwargs)
         else:

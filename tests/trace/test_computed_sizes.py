@@ -41,6 +41,7 @@ SLICES = {
     "second half": lambda m, x: x[:, x.size(1) // 2 :],
     "a bound of either sign": lambda m, x: x[:, x.size(1) - 5 :],
     "an index of either sign": lambda m, x: x[:, x.size(1) - 3],
+    "the same by keyword": lambda m, x: x.select(dim=1, index=x.size(1) - 3),
     "the end of a table": lambda m, x: x + m.table[12 - x.size(1) :],
     "a write": zeroed_end,
 }
@@ -97,3 +98,36 @@ def test_a_squeeze_of_a_one_that_the_trace_missed_is_refused(monkeypatch):
     monkeypatch.setattr(watch, "with_plain_ones", lambda result: result)
     with pytest.raises(parcomp.TraceError, match="squeezes a size that is 1 only at some lengths"):
         check(ONES["a pool, squeezed"], [7])
+
+
+def test_a_squeeze_of_a_size_that_depends_on_data_is_refused():
+    with pytest.raises(parcomp.TraceError, match="a tensor's values"):
+        check(lambda m, x: x[x[:, 0, 0] > 0].squeeze(), [4])
+
+
+def written_to_the_reshape(m, x):
+    x[:, ::2].flatten(0, 1).mul_(2)
+    return x
+
+
+def written_to_its_source(m, x):
+    flat = x[:, ::2].flatten(0, 1)
+    x.mul_(2)
+    return flat
+
+
+def written_to_its_twin(m, x):
+    flat, twin = x[:, ::2].flatten(0, 1), x[:, ::2].reshape(-1, 8)
+    twin.mul_(2)
+    return flat
+
+
+@pytest.mark.parametrize("body", [written_to_the_reshape, written_to_its_source, written_to_its_twin])
+def test_a_write_across_a_reshape_that_is_a_view_at_even_lengths_is_not_lost(body):
+    check(body, [5, 7])
+    with pytest.raises(parcomp.TraceError, match="a reshape shares only at some sizes"):
+        check(body, [5, 4])
+
+
+def test_such_a_write_matches_if_the_other_side_is_not_read():
+    check(lambda m, x: x[:, ::2].flatten(0, 1).mul_(2), [5, 4])
