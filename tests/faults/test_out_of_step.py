@@ -91,7 +91,7 @@ APART = {
         (lambda m, *_: m(*batch(0)), "call 4$"),
     ),
     "clipping": (
-        (lambda m, *_: clip(m), r"the 2-norm of words.weight and 18 more"),
+        (lambda m, *_: clip(m), r"the 2-norm of head.bias and 18 more"),
         (lambda m, *_: m(*batch(0)), "call 4$"),
     ),
     "norms of one size": (
