@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from parcomp.errors import TraceError
+from parcomp.torch_private import pytree
 
 # Attributes that transformers keeps for itself. They never change what a model computes.
 BOOKKEEPING = frozenset(
@@ -28,6 +30,19 @@ _EXPORTING, _COMPILING = "is_torchdynamo_exporting", "is_torchdynamo_compiling"
 def is_config(value: Any) -> bool:
     library = sys.modules.get("transformers.configuration_utils")
     return library is not None and isinstance(value, library.PreTrainedConfig)
+
+
+def register_output(kind: Any) -> None:
+    """Lets trees look inside a dataclass.
+
+    transformers registers its own as they are defined, but not while a trace runs, and fails if another has.
+    """
+    library = sys.modules.get("transformers.utils.generic")
+    if library is not None and issubclass(kind, library.ModelOutput):
+        with mock.patch.object(torch.compiler, "is_compiling", lambda: False):
+            library.ModelOutput.__init_subclass__.__func__(kind)
+    if kind not in pytree.SUPPORTED_NODES:
+        torch.export.register_dataclass(kind)
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 
 from parcomp.errors import TraceError
 from parcomp.torch_private import disabled_torch_function, pytree
+from parcomp.trace.huggingface import register_output
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -119,4 +120,4 @@ def flatten_output(output: Any) -> tuple[list[tuple[Any, Any]], Any]:
         unknown = next((type(leaf) for _, leaf in paths if dataclasses.is_dataclass(type(leaf))), None)
         if unknown is None:
             return paths, structure
-        torch.export.register_dataclass(unknown)
+        register_output(unknown)

@@ -1,10 +1,15 @@
 """The call that parcomp guesses for a transformers model is one that the model trains on."""
 
+import copy
+import dataclasses
+
 import pytest
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig
 
+import parcomp
 from parcomp.trace import huggingface
 from parcomp.verify.shrink import shrink
 from tests.lowering import lower
@@ -55,3 +60,24 @@ def test_layers_that_share_a_module_are_still_layers():
     model = tiny()
     model.model.layers[1].mlp.act_fn = model.model.layers[0].mlp.act_fn
     assert [step.layer for step in lower(model).program.steps] == [None, 1, 2, None]
+
+
+class DefinesItsOutput(nn.Linear):
+    """As does a forward that is the first to import a module of transformers."""
+
+    def forward(self, x):
+        @dataclasses.dataclass
+        class Output(transformers.utils.ModelOutput):
+            logits: torch.Tensor | None = None
+            hidden: torch.Tensor | None = None
+
+        return Output(logits=super().forward(x), hidden=x * 2)
+
+
+def test_an_output_class_that_is_defined_during_the_trace_is_returned():
+    unmodified, x = DefinesItsOutput(4, 4), torch.randn(3, 4)
+    model = parcomp.compile(copy.deepcopy(unmodified), parcomp.Plan(precision="fp32"))
+    torch.testing.assert_close(model(x).logits.cpu(), unmodified(x).logits)
+    # With a class of ours in this set, the cache would serve no later test's transformers model.
+    known = transformers.utils.generic._registered_model_output_types
+    known -= {kind for kind in known if kind.__module__ == __name__}
