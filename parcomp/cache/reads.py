@@ -13,6 +13,7 @@ from parcomp.cache.folder import Uncacheable
 from parcomp.cache.owners import Owner, owner
 
 _WHOLE = ""
+_REGISTRATION_HOOKS = "torch.nn.modules.module", "_global_module_registration_hooks"
 
 
 class Read(NamedTuple):
@@ -30,6 +31,10 @@ class Read(NamedTuple):
         if self.name not in vars(module):
             return "absent"
         value = vars(module)[self.name]
+        if (
+            self == _REGISTRATION_HOOKS
+        ):  # The first compile adds one, which refuses wrappers and does no more.
+            value = [hook for hook in value.values() if getattr(hook, "__module__", None) != "parcomp.guards"]
         if module is builtins and type(value) is BuiltinFunctionType:
             strict = False  # A call of `open` is seen as it happens, so naming it does no harm.
         return f"module {value.__name__}" if _is_loaded(value) else fingerprints.of(value, strict)
