@@ -79,7 +79,7 @@ def test_search_opens_tp_and_batch_unless_they_are_given(tmp_path):
 @pytest.mark.slow
 def test_search_writes_nothing_and_advises_where_no_plan_fits(tmp_path):
     (tmp_path / "best.toml").write_text("as it was")
-    done = run(f"search {STACK} --tp 1 --batch 4 --memory 100kB -o best.toml", 1)
+    done = run(f"search {STACK} --tp 1 --pp 1 --batch 4 --memory 100kB -o best.toml", 1)
     assert "No plan fits" in done.stdout and "What would fit" in done.stdout
     assert (tmp_path / "best.toml").read_text() == "as it was"
 

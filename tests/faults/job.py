@@ -80,5 +80,6 @@ def resume(folder):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests that run in the background ignore it.
     sys.stdin.read()  # So a test can start many at once, and let them at the device one after another.
     resume(Path(sys.argv[2])) if sys.argv[1] == "resume" else suffer(sys.argv[1], Path(sys.argv[2]))
