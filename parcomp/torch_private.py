@@ -1,6 +1,5 @@
 """Every private torch name that parcomp imports, so that an upgrade breaks one module and one test."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -13,7 +12,6 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils import _pytree as pytree
 from torch.utils._foreach_utils import _foreach_supported_types as clipping_foreach_types
@@ -37,6 +35,7 @@ __all__ = [
     "clipping_foreach_types",
     "disabled_torch_function",
     "enable_python_dispatcher",
+    "fake_rules",
     "has_backend_failed",
     "is_profiling",
     "load_tracer",
@@ -50,7 +49,7 @@ __all__ = [
     "set_allocator_settings",
     "shape_config",
     "size_functions",
-    "sized_slices",
+    "slice_index",
     "sympy_interp",
     "timeout_of",
     "untraced",
@@ -59,9 +58,11 @@ __all__ = [
 
 are_transforms_active: Any = torch._C._are_functorch_transforms_active
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+fake_rules: Any = fake_impls.op_implementations_dict
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 set_allocator_settings: Any = torch._C._accelerator_setAllocatorSettings
 scaled_mm: Any = torch._scaled_mm
+slice_index: Any = fake_impls._compute_slice_index
 will_engine_execute: Any = torch._C._will_engine_execute_node
 
 
@@ -77,45 +78,6 @@ def untraced() -> Iterator[None]:
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
     with torch._C.DisableTorchFunction(), modes:
         yield
-
-
-@contextmanager
-def sized_slices() -> Iterator[None]:
-    """How a slice's bounds fall in the traced call becomes a condition of the trace.
-
-    torch would take the size of `x[:, : seq - 2]` to depend on data, and not see that of `x[:, 1:2]` to be 1.
-    """
-    rules, operator = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
-    rule = rules[operator]
-
-    def decided(
-        mode: Any, func: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
-    ) -> Any:
-        if not (span := _span(x.size(dim), start, end, step)):
-            return rule(mode, func, x, dim, start, end, step)
-        sizes, strides = list(x.shape), list(x.stride())
-        offset = x.storage_offset() + span[0] * strides[dim]
-        sizes[dim], strides[dim] = span[1], strides[dim] * step
-        return x.as_strided(sizes, strides, offset)
-
-    rules[operator] = decided
-    try:
-        yield
-    finally:
-        rules[operator] = rule
-
-
-def _span(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any] | None:
-    """Where a slice starts and how many it takes. None if that depends on data, or the step is not valid."""
-    with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
-        is_open = end is None or (isinstance(end, int) and end == sys.maxsize)
-        first = 0 if start is None else fake_impls._compute_slice_index(size, start)
-        last = size if is_open else fake_impls._compute_slice_index(size, end)
-        if first is None or last is None or not guard_or_false(step > 0):
-            return None
-        if guard_or_false(last >= first):
-            return first, (last - first + step - 1) // step
-        return (first, 0) if guard_or_false(last < first) else None
 
 
 def can_view(x: torch.Tensor, shape: Any) -> bool:

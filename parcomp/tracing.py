@@ -13,9 +13,10 @@ from parcomp.ir.program import Trace
 from parcomp.plan import Plan, limits
 from parcomp.runtime.shards import DTYPES
 from parcomp.swapping import check_constants, check_registered, old_tensors_uncopied
-from parcomp.torch_private import shape_config, sized_slices
+from parcomp.torch_private import shape_config
 from parcomp.trace.capture import capture
 from parcomp.trace.signature import Call, Returned
+from parcomp.trace.sizes import sized_slices
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import nn
 
 from parcomp.cache.fingerprint import Fingerprints
 from parcomp.cache.folder import Uncacheable
+from parcomp.cache.owners import is_guard
 from parcomp.cache.structures import describe_tree
 from parcomp.torch_private import active_modes
 from parcomp.trace import huggingface
@@ -20,8 +21,6 @@ from parcomp.trace.signature import Call
 from parcomp.trace.skeleton import own_attributes
 
 _VERSIONED = ("torch", "sympy", "numpy")
-# Their methods on a compiled model are no part of its forward.
-_INSTALLERS = ("parcomp.guards", "parcomp.generation", "parcomp.pretrained.saving")
 # These have no part in a forward.
 _IGNORED = huggingface.BOOKKEEPING | {
     *(
@@ -102,10 +101,6 @@ def _stand_ins(model: nn.Module) -> dict[int, Any]:
     found |= {id(p): ("parameter", tuple(p.shape), p.requires_grad) for p in model.parameters()}
     for module in model.modules():
         attributes = own_attributes(module) if module is model else vars(module)
-        kept = {name: x for name, x in attributes.items() if name not in _IGNORED and not _is_guard(x)}
+        kept = {name: x for name, x in attributes.items() if name not in _IGNORED and not is_guard(x)}
         found[id(module)] = type(module), kept
     return found
-
-
-def _is_guard(value: object) -> bool:
-    return callable(value) and getattr(value, "__module__", None) in _INSTALLERS

@@ -17,6 +17,7 @@ _LIBRARIES = (
     *("numpy", "packaging", "typing_extensions", "tqdm", "triton", "kernels"),
 )
 _OPERATORS = ("aten", "prims", "parcomp", "parcomp_trace", "transformers")
+_INSTALLERS = ("parcomp.guards", "parcomp.generation", "parcomp.pretrained.saving")
 # Python's places for how errors are shown, which test runners and loggers fill.
 _REPORTERS = ("threading.excepthook", "warnings.showwarning", "warnings.formatwarning")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -55,6 +56,11 @@ def is_misnamed(kind: type) -> bool:
     members = getattr(sys.modules.get(home), "__dict__", {})
     is_there = members.get(kind.__name__) is kind or any(x is kind for x in members.values())
     return not is_there and kind.__qualname__.partition(".")[0] not in members
+
+
+def is_guard(value: object) -> bool:
+    """A method or hook that `compile` installs, and that has no part in a forward."""
+    return callable(value) and getattr(value, "__module__", None) in _INSTALLERS
 
 
 def is_users_operator(name: str) -> bool:

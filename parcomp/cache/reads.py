@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from parcomp.cache.fingerprint import Fingerprints
 from parcomp.cache.folder import Uncacheable
-from parcomp.cache.owners import Owner, owner
+from parcomp.cache.owners import Owner, is_guard, owner
 
 _WHOLE = ""
 _REGISTRATION_HOOKS = "torch.nn.modules.module", "_global_module_registration_hooks"
@@ -31,10 +31,8 @@ class Read(NamedTuple):
         if self.name not in vars(module):
             return "absent"
         value = vars(module)[self.name]
-        if (
-            self == _REGISTRATION_HOOKS
-        ):  # The first compile adds one, which refuses wrappers and does no more.
-            value = [hook for hook in value.values() if getattr(hook, "__module__", None) != "parcomp.guards"]
+        if self == _REGISTRATION_HOOKS:  # The first compile adds one.
+            value = [hook for hook in value.values() if not is_guard(hook)]
         if module is builtins and type(value) is BuiltinFunctionType:
             strict = False  # A call of `open` is seen as it happens, so naming it does no harm.
         return f"module {value.__name__}" if _is_loaded(value) else fingerprints.of(value, strict)

@@ -12,7 +12,7 @@ import torch
 from parcomp.cache.fingerprint import Fingerprints
 from parcomp.cache.folder import Uncacheable
 from parcomp.torch_private import pytree
-from parcomp.trace.huggingface import register_output
+from parcomp.trace.signature import register_dataclass
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict, collections.namedtuple)
@@ -107,7 +107,7 @@ def decode_tree(data: Any) -> Any:
     name, flattener, context, children = data
     kind = named(name)
     if kind not in pytree.SUPPORTED_NODES and dataclasses.is_dataclass(kind):
-        register_output(kind)
+        register_dataclass(kind)
     if _flattener(kind) != flattener:
         raise Uncacheable(f"{name[1]} is taken apart in another way")
     return pytree.TreeSpec(kind, decode(context), list(map(decode_tree, children)))

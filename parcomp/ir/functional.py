@@ -100,8 +100,9 @@ def _changes_layout(node: Node) -> bool:
 
 def _check_squeeze(node: Node) -> None:
     """Asking makes the graph conditional on the answer, which torch's own tracing does not."""
-    sizes, named = val(node.all_input_nodes[0]).shape or (1,), arguments(node).get("dim")
-    for dim in range(len(sizes)) if named is None else [named] if isinstance(named, int) else named:
+    sizes = val(node.all_input_nodes[0]).shape or (1,)
+    dims = arguments(node).get("dim", range(len(sizes)))
+    for dim in [dims] if isinstance(dims, int) else dims:
         if free_unbacked_symbols(sizes[dim]):
             raise refusal(
                 node, "it squeezes a size that depends on a tensor's values. Use torch.where or a mask."

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from parcomp.errors import TraceError
-from parcomp.torch_private import pytree
 
 # Attributes that transformers keeps for itself. They never change what a model computes.
 BOOKKEEPING = frozenset(
@@ -33,16 +32,11 @@ def is_config(value: Any) -> bool:
 
 
 def register_output(kind: Any) -> None:
-    """Lets trees look inside a dataclass.
-
-    transformers registers its own as they are defined, but not while a trace runs, and fails if another has.
-    """
+    """transformers registers an output class as it is defined, but not while a trace runs."""
     library = sys.modules.get("transformers.utils.generic")
     if library is not None and issubclass(kind, library.ModelOutput):
         with mock.patch.object(torch.compiler, "is_compiling", lambda: False):
             library.ModelOutput.__init_subclass__.__func__(kind)
-    if kind not in pytree.SUPPORTED_NODES:
-        torch.export.register_dataclass(kind)
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:

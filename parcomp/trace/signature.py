@@ -11,7 +11,7 @@ import torch
 
 from parcomp.errors import TraceError
 from parcomp.torch_private import disabled_torch_function, pytree
-from parcomp.trace.huggingface import register_output
+from parcomp.trace import huggingface
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -120,4 +120,11 @@ def flatten_output(output: Any) -> tuple[list[tuple[Any, Any]], Any]:
         unknown = next((type(leaf) for _, leaf in paths if dataclasses.is_dataclass(type(leaf))), None)
         if unknown is None:
             return paths, structure
-        register_output(unknown)
+        register_dataclass(unknown)
+
+
+def register_dataclass(kind: type) -> None:
+    """Lets trees look inside it. transformers goes first, since it fails on a class that is registered."""
+    huggingface.register_output(kind)
+    if kind not in pytree.SUPPORTED_NODES:
+        torch.export.register_dataclass(kind)
