@@ -123,7 +123,7 @@ def flatten_output(output: Any) -> tuple[list[tuple[Any, Any]], Any]:
         register_dataclass(unknown)
 
 
-def register_dataclass(kind: type) -> None:
+def register_dataclass(kind: Any) -> None:
     """Lets trees look inside it. transformers goes first, since it fails on a class that is registered."""
     huggingface.register_output(kind)
     if kind not in pytree.SUPPORTED_NODES:
