@@ -22,7 +22,7 @@ from parcomp.runtime.logits import UnbuiltLogits
 from parcomp.runtime.passes import explaining
 from parcomp.runtime.replays import Replays
 from parcomp.runtime.shards import Shards
-from parcomp.runtime.shortage import Predicted
+from parcomp.runtime.shortage import Forecast, Predicted
 from parcomp.runtime.staged_call import StagedExecutable, run_staged
 from parcomp.runtime.turns import before_turn, turn
 from parcomp.swapping import needs_gradient
@@ -93,6 +93,7 @@ class Dispatcher(Installed):
         self._state = State(model)
         self._variants: list[tuple[object, object, Variant]] = []  # the latest used comes first
         self._traces = 0
+        self._forecast: Forecast | None = None
         self._replays = Replays(shards)
         self.draws = shards.draw
         self._watchers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -118,6 +119,8 @@ class Dispatcher(Installed):
         vars(model)["generated_code"] = executable.source
         ran = variant.executables.run_of(executable, sizes, replayed=False)
         predict = functools.partial(_predicted, ran, max(self._plan.accumulate, 1 + has_gradients))
+        if model.training and torch.is_grad_enabled():
+            self._forecast = Forecast(predict, self._plan, shards.device)
         with explaining(shards, predict):
             inputs = [self._input(source, variant, tensors) for source in variant.sources]
         written = {i: variant.sources[i] for i in executable.updated}

@@ -55,10 +55,9 @@ def _communicates_forward(shards: Shards) -> bool:
 
 @contextmanager
 def explaining(shards: Shards, predict: shortage.Prediction) -> Iterator[None]:
-    """The error keeps its type and its first words, by which libraries know it."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         used, live = shortage.used_on(shards.device), len(shards.live_calls) + 1
-        error.args = (f"{error}\n{shortage.account(predict(), used, shards.plan, live)}",)
+        shortage.explain(error, lambda: shortage.account(predict(), used, shards.plan, live))
         raise

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from parcomp.errors import ParcompError
-from parcomp.runtime import collectives
+from parcomp.runtime import collectives, shortage
 from parcomp.runtime.boxes import Box, paste
 from parcomp.runtime.sharded_ops import needs_whole, rule_for
 from parcomp.runtime.turns import turn
@@ -91,7 +91,12 @@ class ShardedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return rule_for(op)(cls, op, args, kwargs or {})
+        try:
+            return rule_for(op)(cls, op, args, kwargs or {})
+        except torch.OutOfMemoryError as error:
+            if forecast := shortage.Forecast.latest():
+                shortage.explain(error, forecast.account)
+            raise
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         grad = ", requires_grad=True" if self.requires_grad else ""

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import parcomp
 from parcomp import ParcompError
@@ -131,6 +132,30 @@ def test_running_out_of_memory_gives_the_prediction_and_what_to_change(count):
     with out_of_memory(count) as caught:
         step()(model, 0)
     assert "live_calls" not in str(caught.value)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@on_ranks(1)
+def test_running_out_of_memory_in_the_optimizer_gives_the_prediction_once(foreach):
+    class Full(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if types:
+                return NotImplemented  # A sharded tensor goes first, and calls this with its local part.
+            if "sqrt" in str(op):
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return op(*args, **kwargs or {})
+
+    model = compiled()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
+    step()(model, 0)
+    with torch.no_grad():
+        model(*batch(0))
+    with Full(), pytest.raises(torch.OutOfMemoryError) as caught:
+        optimizer.step()
+    first, predicted, advice = str(caught.value).splitlines()
+    assert first == "CUDA out of memory."
+    assert re.match(r"parcomp predicted a peak of .* for the last training call, .* optimizer \d", predicted)
+    assert re.match(r"To make it fit, .*fused=True.*optimizer_bytes=8 .*offload='optimizer'", advice)
 
 
 def test_the_advice_follows_from_what_was_used():

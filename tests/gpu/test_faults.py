@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import parcomp
 from parcomp.runtime import watchdog
 from tests.faults.growth import check_no_growth
 from tests.faults.processes import Pair
@@ -61,24 +62,40 @@ def test_the_host_runs_a_whole_step_ahead_of_a_device_that_is_held_back():
     assert journal.oldest() is None
 
 
+@contextlib.contextmanager
+def running_out(spare):
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError) as caught:
+            yield caught
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    pattern = r"(?s)CUDA out of memory.*predicted a peak of .*Tensors held .* when it ran out.*To make it fit"
+    assert re.search(pattern, str(caught.value)), caught.value
+
+
 @needs_a_gpu
 @on_ranks(2, pool="gpu_ranks")
 def test_ranks_that_run_out_of_memory_together_say_so_and_go_on():
     trial = Trial(Small(), example=batch(0), shard=2, precision="fp32")
     trial.check(step())
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
-    try:
-        with pytest.raises(torch.OutOfMemoryError) as caught:
-            step(rows=2**13, length=64)(
-                trial.model, trial.rank
-            )  # The inputs fit. A layer keeps over 128 MiB.
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    pattern = r"(?s)CUDA out of memory.*predicted a peak of .*Tensors held .* when it ran out.*To make it fit"
-    assert re.search(pattern, str(caught.value)), caught.value
+    with running_out(spare=2**26):  # The inputs fit. A layer keeps over 128 MiB.
+        step(rows=2**13, length=64)(trial.model, trial.rank)
     trial.check(step(1))
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@on_ranks(1, pool="gpu_ranks")
+def test_an_optimizer_whose_state_does_not_fit_says_so(kind):
+    model = parcomp.compile(torch.nn.Sequential(torch.nn.Linear(8192, 8192)))
+    optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
+    model(torch.ones(2, 8192, device="cuda")).sum().backward()
+    with running_out(spare=2**26) as caught:  # Each of its two moments takes 256 MiB.
+        optimizer.step()
+    assert "for the last training call" in str(caught.value)
 
 
 @on_ranks(1, pool="gpu_ranks")
