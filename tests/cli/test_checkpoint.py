@@ -14,6 +14,7 @@ from parcomp.cli.app import app
 from tests.checkpoint import runs
 from tests.checkpoint.test_format import VERSION_1
 from tests.models import tiny, tokens, with_lora
+from tests.public_keys import pinned
 from tests.ranks import on_ranks
 
 
@@ -34,7 +35,7 @@ def logits(model):
 
 def test_inspect_says_what_the_latest_checkpoint_holds():
     shutil.copytree(VERSION_1, "run/step-3")
-    found = json.loads(run("inspect run --json --verify --tensors").stdout)
+    found = pinned("checkpoint inspect", json.loads(run("inspect run --json --verify --tensors").stdout))
     assert (found["path"], found["world_size"], found["whole"], found["verified"]) == (
         "run/step-3",
         2,
@@ -69,7 +70,8 @@ def test_transformers_loads_the_export(tmp_path, family, options):
     model = tiny(family, **options)
     model.generation_config.max_new_tokens = 17
     parcomp.save("saved", {"model": model, "step": 1})
-    assert json.loads(run("export saved -o out --max-shard-size 100KB --json").stdout)["key"] == "model"
+    found = json.loads(run("export saved -o out --max-shard-size 100KB --json").stdout)
+    assert pinned("checkpoint export", found)["key"] == "model"
     loaded, notes = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
     assert not any(notes.values()) and len(list(tmp_path.glob("out/*.safetensors"))) > 1
     assert logits(loaded).equal(logits(model)) and loaded.generation_config.max_new_tokens == 17

@@ -16,6 +16,7 @@ from parcomp.cli.outputs import write_output
 from parcomp.planner.study import Study
 from tests.cli.test_verify import python
 from tests.models import tiny, tiny_config, tokens
+from tests.public_keys import pinned
 from tests.report.factories import stack
 
 FACTORIES = "tests.report.factories"
@@ -88,7 +89,7 @@ def test_diff_applies_flags_to_both_plans_and_traces_once():
     Plan(shard=8, recompute="none").save("a.toml")
     Plan(shard=2, recompute="full").save("b.yaml")
     with mock.patch.object(Study, "offline", wraps=Study.offline) as tracing:
-        found = as_json(f"diff {STACK} a.toml b.yaml --nodes 2 --keep-gathered 0 --code")
+        found = pinned("diff", as_json(f"diff {STACK} a.toml b.yaml --nodes 2 --keep-gathered 0 --code"))
     assert tracing.call_count == 1 and found["a"]["gpus"] == found["b"]["gpus"] == 16
     assert found["fields"] == {"shard": {"a": 8, "b": 2}, "recompute": {"a": "none", "b": "full"}}
     assert found["figures"]["step_s"]["ratio"] == found["b"]["step_s"] / found["a"]["step_s"]
@@ -126,7 +127,7 @@ def test_code_is_what_a_real_compile_runs(ranks, tmp_path, is_llama):
     Plan(cluster=cluster, precision="fp32", cuda_graphs="none", **sizes).save("roomy.toml")
     roomy = as_json(f"explain {name} roomy.toml")["peak_bytes"]
     plan = f"roomy.toml --memory {int(0.9 * roomy)} --offload none"
-    found = as_json(f"code {name} {plan} -o module.py")
+    found = pinned("code", as_json(f"code {name} {plan} -o module.py"))
     Plan(**found["plan"]).save("plan.toml")
     real = ranks.run(2, code_that_runs, tmp_path / "plan.toml", make)[0]
     assert found["code"] == real.replace("torch.device('cpu')", "torch.device('cuda')")

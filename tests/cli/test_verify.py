@@ -11,6 +11,7 @@ from parcomp.cli.app import app
 from parcomp.cli.terminal import say
 from parcomp.verify import check
 from parcomp.verify.launch import RankFailure
+from tests.public_keys import pinned
 from tests.ranks import ROOT, clean_environment
 from tests.verify.factories import MARKUP
 
@@ -38,7 +39,8 @@ def test_a_wrong_gradient_on_real_ranks_exits_with_1_and_is_named_in_json(tmp_pa
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     assert (report["ok"], report["first_difference"], report["ranks"]) == (False, f"{MARKUP}.weight", 2)
-    first = report["checks"][0]["differences"][0]
+    check = pinned("verify checks", pinned("verify", report)["checks"][0])
+    first = pinned("verify checks differences", check["differences"][0])
     assert first["ranks"] == [0, 1] and first["error"] == pytest.approx(0.01 * first["norm"], rel=0.01)
 
 

@@ -20,6 +20,7 @@ from parcomp.measure.fit import fit, value_of
 from parcomp.measure.wire import fake_world
 from parcomp.plan.cluster import cluster_of
 from parcomp.runtime.mesh import World, join_world
+from tests.public_keys import pinned
 from tests.ranks import ROOT, clean_environment
 
 CPU = torch.device("cpu")
@@ -93,6 +94,7 @@ def test_the_file_holds_what_the_report_says_and_the_rest_of_the_preset(run, tmp
     done = run(f"calibrate -o {tmp_path}/here.yaml --cluster p5 --device cpu --json")
     assert done.exit_code == 0, done.stderr
     report, cluster, preset = json.loads(done.stdout), Cluster.load(tmp_path / "here.yaml"), cluster_of("p5")
+    pinned("calibrate", report)
     assert cluster.to_dict() == report["cluster"] and (cluster.gpu, report["device"]) == ("CPU", "CPU")
     by_source = {x: {name for name, y in report["sources"].items() if y == x} for x in ("measured", "given")}
     assert by_source["measured"] >= {"gemm_tflops", "attention_tflops", "hbm_gb_per_s", "launch_us"}

@@ -21,6 +21,7 @@ from parcomp.report.inquiry import inquire
 from parcomp.runtime import storage
 from tests.measure.factories import scaled
 from tests.models import on_meta
+from tests.public_keys import pinned
 
 FACTORIES = "tests.measure.factories"
 SMALL = "--device cpu --steps 1 --batch 2 --seq-len 16"
@@ -81,6 +82,8 @@ def test_the_report_has_both_sides_and_says_that_a_cpu_ran_it(run, config):
     assert done.exit_code == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["ok"], report["device"], report["world"], report["plan"]["shard"]) == (True, "CPU", 16, 16)
+    for side in ("measured", "predicted"):
+        pinned(f"rehearse {side}", pinned("rehearse", report)[side])
     assert report["measured"]["steps_s"] == [report["measured"]["step_s"]]
     assert 0 < report["predicted"]["free_wire_step_s"] <= report["predicted"]["step_s"]
     assert report["measured"]["peak_bytes"] is report["peak_error"] is report["step_error"] is None

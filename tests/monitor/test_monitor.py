@@ -19,6 +19,7 @@ from parcomp.monitor import calls, memory
 from parcomp.runtime import waits
 from tests.models import padded, tiny, tokens
 from tests.monitor.loop import FLOPS_A_TOKEN, Model, batch, compiled, train
+from tests.public_keys import pinned
 from tests.ranks import kept, on_ranks
 from tests.runtime.graphs import replaying
 
@@ -60,6 +61,7 @@ def test_rates_count_trained_tokens_and_no_recomputation(model):
     assert record["tokens_per_s"] == pytest.approx(30 / record["step_s"])
     assert flops(record) == pytest.approx(30 * FLOPS_A_TOKEN)
     assert record["values"] == {"loss": 1.5, "rate": 3.0}
+    pinned("Monitor.step predicted", pinned("Monitor.step", record)["predicted"])
 
     monitor.step()
     idle = monitor.step()
