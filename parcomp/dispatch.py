@@ -119,7 +119,7 @@ class Dispatcher(Installed):
         vars(model)["generated_code"] = executable.source
         ran = variant.executables.run_of(executable, sizes, replayed=False)
         predict = functools.partial(_predicted, ran, max(self._plan.accumulate, 1 + has_gradients))
-        if model.training and torch.is_grad_enabled():
+        if any(executable.reached_parameters):
             self._forecast = Forecast(predict, self._plan, shards.device)
         with explaining(shards, predict):
             inputs = [self._input(source, variant, tensors) for source in variant.sources]

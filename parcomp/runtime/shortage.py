@@ -70,7 +70,7 @@ class Forecast:
 
     def account(self) -> str:
         changes = [
-            "give the optimizer fused=True, which needs no temporaries",
+            "use an optimizer with fused=True if you do not, since it needs no temporaries",
             f"raise optimizer_bytes={self._plan.optimizer_bytes:g} if its state takes more for a parameter",
             "use a larger shard",
         ]

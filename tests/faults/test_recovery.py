@@ -145,9 +145,11 @@ def test_running_out_of_memory_in_the_optimizer_gives_the_prediction_once(foreac
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return op(*args, **kwargs or {})
 
-    model = compiled()
+    model = compiled().eval()  # as from_pretrained leaves it
+    frozen = parcomp.compile(Small().requires_grad_(False), example=batch(0))
     optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
     step()(model, 0)
+    frozen(*batch(0))
     with torch.no_grad():
         model(*batch(0))
     with Full(), pytest.raises(torch.OutOfMemoryError) as caught:
