@@ -56,7 +56,8 @@ def test_damage_is_a_failed_check_and_no_checkpoint_is_bad_input(tmp_path):
     data[8 + int.from_bytes(data[:8], "little")] ^= 1
     file.write_bytes(data)
     run("inspect saved")
-    assert json.loads(run("inspect saved --verify --json", 1).stdout)["whole"] is False
+    found = json.loads(run("inspect saved --verify --json", 1).stdout)
+    assert pinned("checkpoint inspect (damaged)", found)["whole"] is False
     assert "is damaged" in run("export saved -o out", 2).stderr and not (tmp_path / "out").exists()
     file.write_bytes(data[:-1])
     assert "was saved with" in run("inspect saved", 1).stderr

@@ -43,7 +43,12 @@ def test_explain_prints_the_report_that_python_gives():
     model, example = stack()
     report = parcomp.explain(model, Plan(shard=4), example=example)
     assert run(f"explain {STACK} --shard 4").stdout == f"{report}\n"
-    assert as_json(f"explain {STACK} --shard 4") == report.to_dict()
+    found = as_json(f"explain {STACK} --shard 4")
+    assert found == report.to_dict()
+    pinned("explain memory", found["memory"])
+    for key in ("buffers", "collectives", "segments", "weights", "advice"):
+        pinned(f"explain {key}", found[key][0])
+    pinned("explain segments activations", found["segments"][1]["activations"][0])
 
 
 def test_stdout_is_json_alone_and_a_plan_that_does_not_fit_exits_with_1():

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import parcomp
 from parcomp.cli.app import app
+from tests.public_keys import pinned
 from tests.verify import factories
 
 
@@ -22,6 +23,7 @@ def test_a_page_has_every_pass_and_the_figures_of_explain(tmp_path):
     printed, report = json.loads(done.stdout), parcomp.explain(model, parcomp.Plan(nodes=2), example=example)
     assert (printed["file"], printed["format"], printed["fits"]) == (str(tmp_path / "a.html"), "html", True)
     assert (printed["step_s"], printed["peak_bytes"]) == (report.step_s, report.peak_bytes)
+    pinned("graph", printed)
     text = (tmp_path / "a.html").read_text(encoding="utf-8").partition('type="application/json">')[2]
     data, _ = json.JSONDecoder().raw_decode(text)
     assert (data["summary"]["step"], data["summary"]["peak"]) == (report.step_s, report.peak_bytes)
