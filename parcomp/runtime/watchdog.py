@@ -96,6 +96,10 @@ class Watchdog:
 
     def lost(self, entry: Entry, error: RuntimeError) -> ParcompError:
         """For a back end's error, which names neither a rank nor what the collective was for."""
+        with contextlib.suppress(RuntimeError):
+            # A host that has run ahead of its GPU hears of it in a later collective.
+            if (oldest := self.journal.oldest()) and oldest.ranks == entry.ranks:
+                entry = oldest
         cause = f"rank {self.rank} was waiting {self._describe(entry)}, and got {summary_of(error)}."
         return ParcompError(self.fail(cause))
 

@@ -82,6 +82,14 @@ def test_an_error_that_nccl_has_seen_is_not_waited_out(gpu, capsys, monkeypatch)
     assert "NCCL reports an error on rank 0, which was waiting for rank 1 in the" in capsys.readouterr().err
 
 
+def test_an_error_in_a_later_collective_names_the_one_that_holds_the_rank_up(gpu):
+    issue(gpu, "a", "b")
+    gpu.done = 1
+    closed = mock.patch.object(dist, "all_reduce", side_effect=RuntimeError("closed by remote peer"))
+    with closed, pytest.raises(ParcompError, match=r"for rank 1 in the all-reduce of b, .* and got .*closed"):
+        issue(gpu, "c")
+
+
 def test_an_opening_is_read_only_once_the_device_has_got_there(gpu):
     journal = gpu.dog.journal
     journal.turn = Turn(1, "call 1")
